@@ -59,16 +59,18 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
 
 
-def unwrap_numpy(settings: Any) -> None:
-    """Turn the NumPy numbers and arrays in the fields of a frozen dataclass into Python's own."""
+def without_numpy(value: Any, arrays: bool = True) -> Any:
+    """`value` with Python's own numbers in place of NumPy's, and lists in place of its `arrays`."""
+    if type(value) in (list, tuple):
+        return type(value)(without_numpy(item, arrays) for item in value)
+    is_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
+    return value.tolist() if is_numpy and (arrays or not value.shape) else value
 
-    def plain(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(plain, value))
-        return value.tolist() if type(value).__module__ == "numpy" else value
 
+def unwrap_numpy(settings: Any, arrays: bool = True) -> None:
+    """The same for the fields of a frozen dataclass, in place."""
     for field in dataclasses.fields(settings):
-        object.__setattr__(settings, field.name, plain(getattr(settings, field.name)))
+        object.__setattr__(settings, field.name, without_numpy(getattr(settings, field.name), arrays))
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -80,11 +82,11 @@ def check_count(name: str, value: object, least: int = 1, most: float = math.inf
     """Refuse anything but a whole number in [least, most]. None, a setting left out, passes."""
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise BadInput(f"{name} must be a whole number (an int), not {shown(value)}")
-    if value < least:
+    if int(value) < least:
         raise BadInput(f"{name} must be at least {least}, not {value}")
-    if value > most:
+    if int(value) > most:
         raise BadInput(f"{name} must be at most {most:,}, not {value:,}")
 
 

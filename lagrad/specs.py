@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from lagrad.errors import BadInput, cause_of, unknown
+from lagrad.errors import BadInput, cause_of, unknown, without_numpy
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -112,8 +112,9 @@ def remembered(maker: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(maker)
     def make(*args: P.args, **kwargs: P.kwargs) -> T:
-        made = maker(*args, **kwargs)
-        given = inspect.signature(maker).bind(*args, **kwargs).arguments
+        bound = inspect.signature(maker).bind(*args, **kwargs).arguments
+        given = {name: without_numpy(value) for name, value in bound.items()}
+        made = maker(**given)  # type: ignore[call-arg]
         vars(made)["spec"] = absolute(with_fields(name_of(make), given))
         return made
 

@@ -6,9 +6,10 @@ from lagrad.algos.auxiliary import AuxMOM, AuxMOMV0, AuxMVR
 from lagrad.algos.averaged import AveragedSGD
 from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task
 from lagrad.algos.helped import FineTuning, Naive
-from lagrad.algos.local import DiLoCo, FedBuff, LocalMethod, LocalSGD, Scaffold
+from lagrad.algos.local import DiLoCo, FedBuff, LocalMethod, LocalSGD
 from lagrad.algos.one_machine import OneMachineAcceleratedSGD, OneMachineSGD
 from lagrad.algos.optimizers import Optimizer
+from lagrad.algos.scaffold import Scaffold
 from lagrad.algos.sgd import DelayedSGD, MinibatchSGD
 from lagrad.algos.svrg import SVRG
 

@@ -167,6 +167,14 @@ def for_run(
     return {"value": value, "kind": "class", "source": source}
 
 
+def of_same_kind(
+    bound: Mapping[str, Any], constants: Mapping[str, Any], depth: int, size: int
+) -> dict[str, Any] | None:
+    """A bound that `for_run` gave, for another depth and size."""
+    floor = bound["value"] if bound.get("kind") == "instance" else None
+    return for_run(constants, depth, size, floor, str(bound.get("source")).startswith(_theorem(prox=True)))
+
+
 def _theorem(prox: bool) -> str:
     return "Theorem 2" if prox else "Theorem 1"
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from lagrad.analysis import figures
 from lagrad.analysis.audit import Audit, audit_graph
-from lagrad.analysis.bounds import for_run
+from lagrad.analysis.bounds import of_same_kind
 from lagrad.analysis.graph import Floats, Graph
 from lagrad.analysis.metrics import METRICS, evaluations
 from lagrad.analysis.timing import TimeSplit, time_split
@@ -115,11 +115,9 @@ def _study(record: Record, name: str, stem: Path | None) -> _Run:
 def _bounds(record: Record, summary: Mapping[str, Any], columns: Mapping[str, Floats]) -> Floats:
     """The run's own kind of bound, for the graph as it stood at each evaluation."""
     bound, depths, sizes = summary.get("bound") or {}, columns["depth"], columns["size"]
-    floor = bound["value"] if bound.get("kind") == "instance" else None
-    prox = str(bound.get("source")).startswith("Theorem 2")
     values = np.full(len(depths), np.nan)
     for row in np.flatnonzero(sizes >= depths) if bound else ():
-        if found := for_run(record.settings.constants, int(depths[row]), int(sizes[row]), floor, prox):
+        if found := of_same_kind(bound, record.settings.constants, int(depths[row]), int(sizes[row])):
             values[row] = found["value"]
     return values
 

@@ -9,7 +9,8 @@ from typing import Any
 from lagrad.algos import Algorithm
 from lagrad.errors import BadInput
 from lagrad.launch import catalog, origins, torchrun
-from lagrad.launch.prepare import Launch, prepare
+from lagrad.launch.checked import Launch
+from lagrad.launch.prepare import prepare
 from lagrad.launch.result import Result
 from lagrad.launch.run import execute
 from lagrad.launch.sessions import Origin
@@ -35,6 +36,7 @@ def resume(
     if "out" in options:
         raise BadInput("a resumed run goes on in its own folder: leave out `out`")
     launch = rebuild(record.settings, problem, algorithm, {"out": folder, **options})
+    launch.options.check_ending()
     return execute(launch, began, resuming=True)
 
 
@@ -53,10 +55,7 @@ def replay(
     if changed := sorted({"steps", "callback", *_ENDINGS} & options.keys()):
         raise BadInput(f"a replay ends where its run did: leave out {changed[0]}")
     alone = dict.fromkeys([*_ENDINGS, "inject", "workers", "listen", "local_workers", "machines", "name"])
-    # The trace ends the run. A limit is there only because every run must have one.
-    launch = rebuild(
-        settings, problem, algorithm, {**alone, "max_calls": 2**62, "checkpoint_seconds": 0, **options}
-    )
+    launch = rebuild(settings, problem, algorithm, {**alone, "checkpoint_seconds": 0, **options})
     origins.check_same(launch, record)
     program = functools.partial(recorded.program, launch.plan.setting.scheduler)
     return execute(launch, began, origin=Origin(origins.recorded_start(record), program=program))

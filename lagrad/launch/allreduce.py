@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
-import torch
 import torch.distributed as dist
 
 from lagrad.errors import BadInput, RunFailed
 from lagrad.launch.backends import Backend
+from lagrad.launch.checked import Launch
 from lagrad.launch.crew import Crew
 from lagrad.launch.hosting import new_crew, patience_of
-from lagrad.launch.prepare import Launch
 from lagrad.launch.process_state import TorchFlags, borrowed
 from lagrad.launch.sessions import Origin, new_session, supervised
 from lagrad.launch.torchrun import Ranks
-from lagrad.runtime.collective import Collective, from_bytes, to_bytes
+from lagrad.runtime.collective import Collective
 from lagrad.runtime.group import Group
-from lagrad.runtime.hub import difference
+from lagrad.runtime.identity import difference
 from lagrad.runtime.journal import Journal
+from lagrad.runtime.storage import from_bytes, to_bytes
 from lagrad.schedulers import Program
 from lagrad.workers.tree import Packed, pack, unpack
 
@@ -93,7 +93,7 @@ def _folder_options(launch: Launch) -> dict[str, Any]:
 
 def _keep_step(launch: Launch, group: Group, program: Callable[..., Program] | None = None) -> None:
     _compare(launch, group)
-    start, checkpoint, folder = unpack(from_bytes(group.gather(b"")[0]), torch.device("cpu"))
+    start, checkpoint, folder = unpack(from_bytes(group.gather(b"")[0]))
     origin = Origin(Packed(*start), Packed(*checkpoint) if checkpoint else None, program)
     quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False, **folder))
     with borrowed(launch.options.threads, group.device), ExitStack() as stack:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from lagrad.errors import BadInput, RunFailed
+from lagrad.launch.checked import Launch
 from lagrad.launch.hosting import (
     as_tensors,
     contact_of,
@@ -16,9 +17,9 @@ from lagrad.launch.hosting import (
     shared_machines,
     start_workers,
 )
-from lagrad.launch.prepare import Launch
 from lagrad.launch.process_state import allow_descriptors
 from lagrad.launch.torchrun import Ranks
+from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.runtime.dispatch import Dispatch
 from lagrad.runtime.hub import Hub
 from lagrad.runtime.inline import Inline
@@ -26,7 +27,6 @@ from lagrad.runtime.journal import Journal, logger
 from lagrad.runtime.messages import Finish
 from lagrad.runtime.pacing import Pacer
 from lagrad.runtime.security import Keys
-from lagrad.runtime.sockets import tcp_endpoint
 from lagrad.runtime.transport import Transport
 from lagrad.schedulers import Async
 from lagrad.workers.pool import Pool
@@ -66,11 +66,11 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
         backend = Backend(dispatch, oracle_here=False, has_followers=keys is not None)
         try:
             local = hub.bind(f"ipc://{crew.directory}/hub") if crew else ""
-            refusal = listen(launch, hub, keys, ranks, journal) if keys else lambda: None
+            check_ranks = listen(launch, hub, keys, ranks, journal) if keys else lambda: None
             if crew:
                 hub.crew = crew
                 start_workers(launch, crew, contact_of(launch, local, None, identity, machines), 0)
-            _await_workers(launch, dispatch, hub, refusal)
+            _await_workers(launch, dispatch, hub, check_ranks)
             yield backend
         except BaseException as error:
             hub.close(Finish(None, (str(error) or type(error).__name__).splitlines()[-1]), {})
@@ -92,10 +92,8 @@ def _local_share(launch: Launch, ranks: Ranks | None) -> tuple[int, list[int] | 
     return int(bool(held)) if options.local_workers is None else options.local_workers, held
 
 
-def listen(
-    launch: Launch, hub: Hub, keys: Keys, ranks: Ranks | None, journal: Journal
-) -> Callable[[], str | None]:
-    """Open the port. The function returned tells if a rank has given up on joining."""
+def listen(launch: Launch, hub: Hub, keys: Keys, ranks: Ranks | None, journal: Journal) -> Callable[[], None]:
+    """Open the port. The function returned raises if a rank has given up on joining."""
     hub.description = msgspec.to_builtins(launch.settings())
     if ranks is None:
         endpoint = hub.bind(tcp_endpoint(launch.options.listen or ""), keys)
@@ -105,10 +103,15 @@ def listen(
     everywhere = "[::]" if ":" in ranks.master else "*"
     endpoint = hub.bind(f"tcp://{ranks.master if ranks.one_host else everywhere}:0", keys)
     store, _ = ranks.meet(endpoint.rpartition(":")[2], launch.options.wait_timeout)
-    return lambda: store.get("refused").decode() if store.check(["refused"]) else None
+
+    def check_ranks() -> None:
+        if store.check(["refused"]):
+            raise BadInput(store.get("refused").decode())
+
+    return check_ranks
 
 
-def _await_workers(launch: Launch, dispatch: Dispatch, hub: Hub, refusal: Callable[[], str | None]) -> None:
+def _await_workers(launch: Launch, dispatch: Dispatch, hub: Hub, check_ranks: Callable[[], None]) -> None:
     """Also for the holders of all data, or a free run would spend its steps on those that came first."""
     options, local = launch.options, hub.crew.size if hub.crew else 0
     most, last_joined = 0, time.monotonic()
@@ -124,8 +127,7 @@ def _await_workers(launch: Launch, dispatch: Dispatch, hub: Hub, refusal: Callab
 
     def enough(count: int) -> bool:
         nonlocal most, last_joined
-        if reason := refusal():
-            raise BadInput(reason)
+        check_ranks()
         if count > most:
             most, last_joined = count, time.monotonic()
         impatient = bool(options.listen and count) and time.monotonic() > last_joined + LATECOMER_SECONDS

@@ -1,11 +1,12 @@
 """Objects from specs. An object passes through as it is."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterable
 from typing import TypeVar
 
 from lagrad import algos, problems, schedulers, specs
-from lagrad.errors import BadInput, shown
+from lagrad.errors import BadInput, shown, unwrap_numpy
 from lagrad.workers import compress, inject
 
 T = TypeVar("T")
@@ -52,4 +53,6 @@ def _made(kind: str, given: object, base: type[T]) -> T:
         raise BadInput(f"the {kind} must be an instance: call it, as in {given.__name__}(...)")
     if not isinstance(given, base):
         raise BadInput(f"the {kind} must be a spec or an instance of {base.__name__}, not {shown(given)}")
+    if dataclasses.is_dataclass(given) and not isinstance(given, problems.Problem):
+        unwrap_numpy(given, arrays=False)  # a spec must build them again, and a checkpoint hold them
     return given

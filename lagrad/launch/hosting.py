@@ -11,19 +11,19 @@ import torch
 
 from lagrad.algos import LocalMethod
 from lagrad.errors import BadInput, Interrupted, RunFailed
+from lagrad.launch.checked import Launch
 from lagrad.launch.crew import Crew, warm
 from lagrad.launch.options import Options
-from lagrad.launch.prepare import Launch
 from lagrad.launch.process_state import TorchFlags, signals_to
 from lagrad.launch.torchrun import Ranks
 from lagrad.records import FORMAT, Settings
-from lagrad.runtime.hub import UNUSED
+from lagrad.runtime.addresses import tcp_endpoint
+from lagrad.runtime.identity import UNUSED
 from lagrad.runtime.journal import logger
 from lagrad.runtime.messages import Description, Evict, Finish, Question
 from lagrad.runtime.security import Keys
 from lagrad.runtime.serve import serve
 from lagrad.runtime.session import SIGNAL_GRACE_SECONDS
-from lagrad.runtime.sockets import tcp_endpoint
 from lagrad.runtime.storage import bytes_of
 from lagrad.runtime.transport import Patience
 from lagrad.runtime.uplink import Contact, Disconnected, Uplink

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from lagrad.errors import BadInput, check_choice, check_count, check_number, shown, unwrap_numpy
+from lagrad.schedulers.base import MAX_MACHINES
 
 BACKENDS = ("process", "inline", "gloo", "nccl")
 MAX_WORKERS = 1024
-MAX_MACHINE = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +117,10 @@ class Options:
         named = {"loss": self.target_loss, "accuracy": self.target_accuracy, "gap": self.target_gap}
         return {metric: target for metric, target in named.items() if target is not None}
 
+    def check_ending(self) -> None:
+        if not (self.steps or self.max_calls or self.max_seconds or self.targets or self.callback):
+            raise BadInput("say when to stop: give steps, max_calls, max_seconds, a target or a callback")
+
     def held_machines(self) -> list[int] | None:
         """
         >>> Options(machines="0-2, 7").held_machines()
@@ -127,7 +131,7 @@ class Options:
         held: list[int] = []
         for part in str(self.machines).split(","):
             span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
-            if not span or not int(span[1]) <= int(span[2] or span[1]) < MAX_MACHINE:
+            if not span or not int(span[1]) <= int(span[2] or span[1]) < MAX_MACHINES:
                 raise BadInput(
                     f"machines must be numbers and rising ranges such as 0-24,30, not {self.machines!r}"
                 )

@@ -8,11 +8,11 @@ import torch
 from lagrad import records
 from lagrad.errors import BadInput
 from lagrad.launch import torchrun
-from lagrad.launch.prepare import Launch
+from lagrad.launch.checked import Launch
 from lagrad.launch.sessions import Origin
 from lagrad.records import Record
 from lagrad.runtime import storage
-from lagrad.runtime.hub import difference
+from lagrad.runtime.identity import difference
 from lagrad.runtime.journal import Folder
 from lagrad.workers.tree import Packed, pack, unpack
 
@@ -70,9 +70,7 @@ def _last_checkpoint(launch: Launch, folder: Folder, record: Record) -> Packed |
             folder.event("damaged_checkpoint", f"{error}; falling back to the one before", file=path.name)
             path.rename(path.with_suffix(".damaged"))
             continue
-        outline = unpack(
-            Packed(packed.skeleton, dict.fromkeys(packed.tensors, torch.empty(0))), torch.device("cpu")
-        )
+        outline = unpack(Packed(packed.skeleton, dict.fromkeys(packed.tensors, torch.empty(0))))
         step = outline["ledger"]["steps"]
         if step > (launch.options.steps or step):
             raise BadInput(f"{record.folder} has already made {step} steps: ask for at least as many")

@@ -1,26 +1,20 @@
 """Check that the pieces of a run fit, and fill in what was left out. No process starts here."""
 
-import dataclasses
-import math
 import os
-import platform
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
-import zmq
 
-import lagrad
 from lagrad import specs
 from lagrad.algos import Algorithm, Setting
-from lagrad.errors import BadInput, check_choice
+from lagrad.errors import BadInput
 from lagrad.launch import catalog, torchrun
+from lagrad.launch.checked import Launch, device_of
 from lagrad.launch.options import Options
+from lagrad.launch.process_state import usable_cores
 from lagrad.problems import Constants, Problem
-from lagrad.records import Settings
-from lagrad.runtime.sockets import tcp_endpoint
+from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.schedulers import Helpers, Scheduler
 from lagrad.workers.inject import Injector
 from lagrad.workers.runner import Plan
@@ -33,96 +27,6 @@ _NEEDS = {
     "repeat": "samples that can be used again",
     "helpers": "helpers: wrap it in problems.Auxiliary",
 }
-_RECORDED_OPTIONS = (
-    *("max_calls", "max_seconds", "target_loss", "target_accuracy", "target_gap", "eval_every"),
-    *("coordinator_device", "checkpoint_seconds", "listen", "local_workers", "machines"),
-    *("liveness_timeout", "task_timeout", "wait_timeout", "on_lost_data"),
-)
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A run that is known to make sense."""
-
-    plan: Plan
-    options: Options
-    workers: int
-    given_algorithm: Algorithm  # before its defaults were filled in
-
-    @property
-    def collective(self) -> bool:
-        return self.options.backend in ("gloo", "nccl")
-
-    def device(self, place: int = 0) -> torch.device:
-        """The device of this host's worker number `place`."""
-        return _placed(self.options.device, place)
-
-    @property
-    def coordinator_device(self) -> torch.device:
-        return _placed(self.options.coordinator_device or self.options.device, 0)
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        """Those of the problem that are known and finite."""
-        given = dataclasses.asdict(self.plan.problem.constants)
-        return {name: value for name, value in given.items() if value not in (None, math.inf)}
-
-    @cached_property
-    def identity(self) -> dict[str, str]:
-        """What decides the bits. A resumed or replayed run must agree on it."""
-        plan = self.plan
-        # Rounded, because a constant that was computed from the data may differ in its last bits.
-        constants = [f"{name}={value:.4g}" for name, value in self.constants.items() if name != "optimum"]
-        return {
-            **plan.problem.identity(),
-            "constants": ", ".join(constants),
-            "algorithm": specs.describe(plan.algorithm, file=False),
-            "schedule": specs.describe(plan.setting.scheduler, file=False),
-            "seed": str(plan.setting.seed),
-            "compression": specs.describe(plan.codec) if plan.codec else "none",
-        }
-
-    @property
-    def host_identity(self) -> dict[str, str]:
-        """What all the hosts of a run must agree on."""
-        versions = {
-            "lagrad version": lagrad.__version__,
-            "torch version": torch.__version__.partition("+")[0],
-        }
-        injections = [specs.name_of(type(injection)) for injection in self.plan.injector.injections]
-        rest = {"threads": str(self.options.threads), "injections": ", ".join(injections) or "none"}
-        if torchrun.Ranks.here():  # a worker's number follows from its rank
-            rest["local_workers"] = str(self.options.local_workers or 1)
-        return {fact: text[:4096] for fact, text in (versions | self.identity | rest).items()}
-
-    def settings(self) -> Settings:
-        plan, options, scheduler = self.plan, self.options, self.plan.setting.scheduler
-        return Settings(
-            name=options.name or (Path(options.out).resolve().name if options.out else "run"),
-            problem=plan.problem.spec or type(plan.problem).__name__,
-            algorithm=specs.describe(plan.algorithm),
-            schedule=specs.describe(scheduler),
-            graph={"kind": specs.name_of(type(scheduler)), **dataclasses.asdict(scheduler)},
-            steps=options.steps,
-            seed=options.seed,
-            backend=options.backend,
-            workers=self.workers,
-            threads=options.threads,
-            device=options.device,
-            inject=[specs.absolute(specs.describe(injection)) for injection in plan.injector.injections],
-            compress=specs.describe(plan.codec) if plan.codec else None,
-            options={name: getattr(options, name) for name in _RECORDED_OPTIONS},
-            constants=self.constants,
-            identity=self.identity,
-            versions={
-                "lagrad": lagrad.__version__,
-                "torch": str(torch.__version__),
-                "python": platform.python_version(),
-                "libzmq": zmq.zmq_version(),
-            },
-            problem_spec=plan.problem.spec,
-            algorithm_spec=specs.describe(self.given_algorithm),
-        )
 
 
 def prepare(
@@ -134,8 +38,6 @@ def prepare(
     injections = [catalog.injection(injection) for injection in options.inject]
     codec = None if options.compress is None else catalog.codec(options.compress)
     _check_schedule(algorithm, scheduler)
-    if not (options.steps or options.max_calls or options.max_seconds or options.targets or options.callback):
-        raise BadInput("say when to stop: give steps, max_calls, max_seconds, a target or a callback")
     problem = catalog.problem(problem)
     if not isinstance(problem.constants, Constants):
         raise BadInput(f"constants must be a problems.Constants, not a {type(problem.constants).__name__}")
@@ -145,7 +47,7 @@ def prepare(
     workers = options.workers or (1 if options.listen or options.connect else None)
     if ranks and options.backend != "inline":
         workers = ranks.size * (options.local_workers or 1)
-    cores = max(_cores() // options.threads, 1)
+    cores = max(usable_cores() // options.threads, 1)
     scheduler = scheduler.fitted(
         problem.parts if problem.sharded or isinstance(scheduler, Helpers) else None, workers or cores
     )
@@ -223,7 +125,7 @@ def _check_backend(launch: Launch, ranks: torchrun.Ranks | None) -> None:
     options, plan, scheduler = launch.options, launch.plan, launch.plan.setting.scheduler
     backend, address = options.backend, options.listen or options.connect
     for device in (options.device, options.coordinator_device or "cpu"):
-        _placed(device, 0)
+        device_of(device, 0)
     if address:
         tcp_endpoint(address)
         if backend != "process" or ranks:
@@ -249,18 +151,3 @@ def _check_backend(launch: Launch, ranks: torchrun.Ranks | None) -> None:
         raise BadInput(
             f"nccl needs a GPU for each of this host's {here} workers: use gloo where they share one"
         )
-
-
-def _placed(name: str, place: int) -> torch.device:
-    kind, colon, index = name.partition(":")
-    check_choice("device", kind, ("cpu", "cuda"))
-    if kind == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if not count or (colon and not (index.isdigit() and int(index) < count)):
-        raise BadInput(f"there is no device {name}: torch finds {count} GPUs on this host")
-    return torch.device("cuda", int(index) if colon else place % count)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """The process-wide state that a run borrows, and gives back."""
 
 import gc
+import os
 import random
 import resource
 import signal
@@ -53,6 +54,10 @@ def borrowed(threads: int, device: torch.device) -> Iterator[None]:
         torch.set_num_threads(before)
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def allow_descriptors(count: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lagrad.analysis.bounds import for_run
-from lagrad.launch.prepare import Launch
+from lagrad.launch.checked import Launch
 from lagrad.problems.base import Buffers, Problem
 from lagrad.runtime.evaluation import Snapshot
 from lagrad.runtime.session import Session

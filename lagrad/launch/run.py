@@ -1,18 +1,20 @@
 """`lagrad.run`."""
 
+import inspect
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, ParamSpec, Protocol
 
 from lagrad.algos import Algorithm
 from lagrad.errors import Diverged, RunFailed
 from lagrad.launch import allreduce, backends, hosting, origins, torchrun
 from lagrad.launch.backends import Backend
-from lagrad.launch.prepare import Launch, prepare
+from lagrad.launch.checked import Launch
+from lagrad.launch.options import Options
+from lagrad.launch.prepare import prepare
 from lagrad.launch.process_state import borrowed
 from lagrad.launch.result import Result, summarise
 from lagrad.launch.sessions import Origin, new_session, supervised
@@ -23,13 +25,40 @@ from lagrad.schedulers import Scheduler
 from lagrad.workers.task import is_finite
 from lagrad.workers.tree import pack, unpack
 
+P = ParamSpec("P")
 
+
+class _Run(Protocol[P]):
+    def __call__(
+        self,
+        problem: Problem | str,
+        algorithm: Algorithm | str,
+        scheduler: Scheduler | str,
+        *_: P.args,
+        **options: P.kwargs,
+    ) -> Result: ...
+
+
+def _taking(options: Callable[P, object]) -> Callable[[Callable[..., Result]], _Run[P]]:
+    """Show the keywords of `options` in place of `**options`, to type checkers, editors and `help`."""
+
+    def declare(function: Callable[..., Result]) -> _Run[P]:
+        signature = inspect.signature(function)
+        *pieces, _ = signature.parameters.values()
+        parameters = [*pieces, *inspect.signature(options).parameters.values()]
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        return function
+
+    return declare
+
+
+@_taking(Options)
 def run(
     problem: Problem | str, algorithm: Algorithm | str, scheduler: Scheduler | str, **options: Any
 ) -> Result:
     """Minimise `problem` with `algorithm`, on worker processes, under the graph of `scheduler`.
 
-    Each of the three may be an object or a spec. The options, all in `lagrad.launch.options.Options`:
+    Each of the three may be an object or a spec. `lagrad run --help` explains every option:
 
     - when to stop: `steps`, `max_calls`, `max_seconds`, `target_loss`, `target_accuracy`, `target_gap`,
       or a `callback` that sees the metrics every `eval_every` steps;
@@ -45,6 +74,7 @@ def run(
     (25, 3)
     """
     began = time.monotonic()
+    Options.of(options).check_ending()
     return execute(prepare(problem, algorithm, scheduler, **options), began)
 
 
@@ -56,7 +86,7 @@ def execute(launch: Launch, began: float, *, resuming: bool = False, origin: Ori
         launch = replace(launch, options=replace(options, out=None, progress=False))
     elif torchrun.is_follower() or options.connect:
         packed = allreduce.follow(launch, origin) if launch.collective else hosting.follow(launch)
-        return Result(**unpack(packed, torch.device("cpu")), folder=None, problem=launch.plan.problem)
+        return Result(**unpack(packed), folder=None, problem=launch.plan.problem)
 
     device = launch.coordinator_device
     with borrowed(options.threads, device), ExitStack() as stack:

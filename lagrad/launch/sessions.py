@@ -11,8 +11,8 @@ import torch
 from lagrad import specs
 from lagrad.errors import BadInput
 from lagrad.launch.backends import Backend
+from lagrad.launch.checked import Launch
 from lagrad.launch.options import Options
-from lagrad.launch.prepare import Launch
 from lagrad.launch.process_state import signals_to
 from lagrad.runtime.evaluation import Evaluator
 from lagrad.runtime.journal import Journal
@@ -46,24 +46,27 @@ def new_session(
         steps = options.steps or (options.max_calls or EVALUATIONS * CALLS_BETWEEN_EVALUATIONS) // batch
         every = max(steps // EVALUATIONS, 1) if goal or journal.folder else 0
     monitor = Monitor(evaluator, journal, every, goal, optional=options.eval_every is None and goal is None)
-    limits = Limits(
-        options.steps or math.inf,
-        options.max_calls or math.inf,
-        options.max_seconds or math.inf,
-        options.checkpoint_seconds or math.inf,
-    )
     return Session(
         plan,
         Injected.around(backend.transport, plan.injector),
         journal,
         monitor,
-        limits,
+        limits_of(options),
         device,
         origin.start,
         origin.program or plan.setting.scheduler.program,
-        keeps=bool(options.out and options.checkpoint_seconds),
         progress=_progress_bar(launch, monitor, stack) if options.progress else None,
         fallback=origin.checkpoint,
+    )
+
+
+def limits_of(options: Options) -> Limits:
+    return Limits(
+        options.steps or math.inf,
+        options.max_calls or math.inf,
+        options.max_seconds or math.inf,
+        options.checkpoint_seconds or math.inf,
+        keeps=bool(options.out and options.checkpoint_seconds),
     )
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lagrad.errors import BadInput, check_number, unknown
 from lagrad.problems.base import Problem
-from lagrad.problems.parts import Wrapper
 from lagrad.problems.sample import Sample
 from lagrad.problems.similarity import hessian_times
+from lagrad.problems.wrapper import Wrapper
 
 
 class Masked(Wrapper):

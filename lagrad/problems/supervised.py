@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from lagrad.errors import BadInput, check_choice, check_count
+from lagrad.errors import BadInput, check_choice, check_count, without_numpy
 from lagrad.problems import flat
 from lagrad.problems.base import Buffers, Constants, Parameter, Problem
 from lagrad.problems.batches import Batches, Collate, as_dataset, checksum, moved
@@ -56,6 +56,7 @@ class Supervised(Problem):
             raise BadInput(f"model must be a torch.nn.Module, not a {type(self.model).__name__}")
         flat.trainable(self.model)
         check_count("batch_size", self.batch_size, most=MAX_BATCH)
+        self.batch_size = without_numpy(self.batch_size)
         check_choice("order", self.order, ("epochs", "independent"))
         if not isinstance(self.metrics, Mapping):
             raise BadInput("metrics must be a dict from names to functions")

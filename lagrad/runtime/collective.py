@@ -6,13 +6,13 @@ import traceback
 from collections import deque
 
 import msgspec
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from lagrad.errors import BadInput, RunFailed
 from lagrad.runtime.group import Group
 from lagrad.runtime.mean import Mean
+from lagrad.runtime.storage import from_bytes, to_bytes
 from lagrad.runtime.transport import Arrival, Transport, task_failed
 from lagrad.workers.pool import ALIGNMENT, Pool
 from lagrad.workers.runner import Plan, Runner
@@ -87,7 +87,7 @@ class Collective(Transport):
 
     def memories(self) -> dict[int, Packed]:
         shares = self._group.gather(to_bytes(pack(self._runner.recall_all())))
-        trees = [unpack(from_bytes(share), torch.device("cpu")) for share in shares]
+        trees = [unpack(from_bytes(share)) for share in shares]
         return {machine: Packed(*memory) for tree in trees for machine, memory in tree.items()}
 
     def restore(self, memories: dict[int, Packed]) -> None:
@@ -169,7 +169,7 @@ class Collective(Transport):
         for place, (dtype, shapes) in enumerate((layouts or {torch.float32: {}}).items()):
             sizes = [math.prod(shape) + -math.prod(shape) % ALIGNMENT for shape in shapes.values()]
             sizes.append(0 if place else len(rider))
-            flat = self._pool.like(torch.empty((), dtype=dtype, device=group.device).expand(sum(sizes)))
+            flat = self._pool.empty((sum(sizes),), dtype, group.device)
             *parts, tail = flat.split(sizes)
             for (name, shape), part in zip(shapes.items(), parts, strict=True):
                 tensors[name] = view = part[: math.prod(shape)].view(shape)
@@ -190,12 +190,3 @@ class Collective(Transport):
 
 def _averaged(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
-
-
-def to_bytes(packed: Packed) -> bytes:
-    return msgspec.msgpack.encode((packed.skeleton, safetensors.torch.save(packed.tensors)))
-
-
-def from_bytes(data: bytes) -> Packed:
-    skeleton, tensors = msgspec.msgpack.decode(data, type=tuple[str, bytes])
-    return Packed(skeleton, safetensors.torch.load(tensors))

@@ -138,16 +138,15 @@ class Dispatch(Transport):
             queue.stale, queue.since = queue.stale - 1, now
         elif isinstance(message, Report) and queue.sent and message.task == queue.sent[0][0].task:
             machine = queue.sent.popleft()[0].slot.machine
-            peer.clock_offset = min(peer.clock_offset, now - message.finished)
-            finished = message.finished + peer.clock_offset
+            arrival = peer.arrival(message, tensors, now)
             if self._pacer and not peer.channel.shares:
-                self._pacer.delivered(queue.since, finished - message.seconds, len(self._hub.workers))
+                self._pacer.delivered(queue.since, arrival.finished - message.seconds, len(self._hub.workers))
             queue.since, queue.reported = now, False
             self._placement.done(machine)
             if message.remembers:
                 self._placement.keepers[machine] = peer
             self._feed(peer, queue)
-            return Arrival(message, tensors, peer.number, finished)
+            return arrival
         elif isinstance(message, Failure) and (queue.sent or peer in self._placement.keepers.values()):
             if message.bad_input:
                 raise BadInput(f"{peer.name}: {message.message}")
@@ -239,8 +238,7 @@ class Dispatch(Transport):
                 self._given_up.add(machine)
         if not self._can_skip():
             return None
-        job = self._homeless.pop(0)[0]
-        return Arrival(Report(job.task, job.version, 0, 0.0, {}), {}, None, now)
+        return Arrival.lost(self._homeless.pop(0)[0], now)
 
     def _can_skip(self) -> bool:
         """Only when nothing else can arrive, or a free run would spend its steps on the missing machines."""

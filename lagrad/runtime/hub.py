@@ -1,7 +1,6 @@
 """The coordinator's socket, and who is at the other end: joining, refusal and loss."""
 
 import itertools
-import socket
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,6 +9,8 @@ from typing import Any, Protocol
 import zmq
 
 from lagrad.errors import BadInput, RunFailed
+from lagrad.runtime.addresses import bindable
+from lagrad.runtime.identity import difference
 from lagrad.runtime.lanes import Lane
 from lagrad.runtime.messages import (
     Description,
@@ -24,14 +25,13 @@ from lagrad.runtime.messages import (
 )
 from lagrad.runtime.security import Keys
 from lagrad.runtime.sockets import Socket
-from lagrad.runtime.transport import Log
+from lagrad.runtime.transport import Arrival, Log
 from lagrad.runtime.wire import Channel, Malformed, message_of
 from lagrad.workers.pool import Pool
-from lagrad.workers.task import Tensors
+from lagrad.workers.task import Report, Tensors
 
 PING_SECONDS = 0.5
 FAREWELL_SECONDS = 600  # for the result to cross a slow link
-UNUSED = "not used here"  # stands in a host's identity for a fact that cannot affect its tasks
 
 
 class Crew(Protocol):
@@ -62,6 +62,11 @@ class Peer:
     def __post_init__(self) -> None:
         self.name = f"worker {self.number} (pid {self.hello.pid} on {self.hello.hostname})"
 
+    def arrival(self, report: Report, tensors: Tensors, now: float) -> Arrival:
+        """No report arrives before it was finished, which bounds how far the two clocks are apart."""
+        self.clock_offset = min(self.clock_offset, now - report.finished)
+        return Arrival(report, tensors, self.number, report.finished + self.clock_offset)
+
 
 class Hub:
     """Delivers the messages of admitted workers. Anything else is answered or dropped here."""
@@ -87,7 +92,7 @@ class Hub:
             keys.guard(raw)
         raw.ipv6 = "[" in endpoint
         try:
-            raw.bind(_numeric(endpoint))
+            raw.bind(bindable(endpoint))
         except (zmq.ZMQError, OSError) as error:
             cause = str(error.strerror).partition(" (addr=")[0]
             raise BadInput(f"cannot listen on {endpoint}: {cause}") from None
@@ -170,11 +175,8 @@ class Hub:
             self._socket.close(linger_seconds=0.2)
 
     def _admit(self, address: bytes, hello: Hello) -> None:
-        theirs = {
-            fact: self._identity.get(fact, text) if text == UNUSED else text
-            for fact, text in hello.identity.items()
-        }
-        if reason := difference(self._identity, theirs, "the coordinator", f"the worker on {hello.hostname}"):
+        worker = f"the worker on {hello.hostname}"
+        if reason := difference(self._identity, hello.identity, "the coordinator", worker):
             self._log("refused", f"refused a worker: {reason}", host=hello.hostname)
             self._tell(address, Refusal(reason))
             return
@@ -237,24 +239,3 @@ class Hub:
                 raise RunFailed(f"cannot send: {error}") from None
             return False
         return True
-
-
-def difference(ours: dict[str, str], theirs: dict[str, str], we: str, they: str) -> str | None:
-    """One line on the first fact that differs."""
-    for fact in [*ours, *theirs]:
-        if ours.get(fact) != theirs.get(fact):
-            return f"{fact} differs: {we} has {ours.get(fact, 'none')}, {they} has {theirs.get(fact, 'none')}"
-    return None
-
-
-def _numeric(endpoint: str) -> str:
-    """libzmq binds addresses, not names. A name that stands for 127.0.1.1 means this host, on any address."""
-    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-    if not endpoint.startswith("tcp://") or host == "*" or "[" in host:
-        return endpoint
-    address = socket.gethostbyname(host)
-    own_name = (
-        host in (socket.gethostname(), socket.gethostname().partition(".")[0]) or address == "127.0.1.1"
-    )
-    widen = own_name and host not in (address, "localhost") and address.startswith("127.")
-    return f"tcp://{'*' if widen else address}:{port}"

@@ -1,6 +1,9 @@
 """A recorded run as a program."""
 
+from array import array
 from collections.abc import Sequence
+
+import numpy as np
 
 from lagrad.errors import BadInput
 from lagrad.records import Record
@@ -19,13 +22,14 @@ class Recorded:
                 f"{record.folder} went on without some machines' data, which a replay cannot repeat"
             )
         self._steps, released = summary["output"]["step"], summary["output"]["released"]
-        self._releases: list[int] = []
-        self._grants: dict[int, tuple[int, int, int]] = {}
+        self._releases = array("q")
+        self._grants = np.full((self._steps, 3), -1)
         for entry in record.trace():
-            self._grants[entry.step] = entry.machine, entry.nodes, entry.seen
+            if 0 <= entry.step < self._steps:
+                self._grants[entry.step] = entry.machine, entry.nodes, entry.seen
             if entry.order is not None and entry.order < released:
                 self._releases.append(entry.step)
-        if len(self._releases) != released or any(step not in self._grants for step in range(self._steps)):
+        if len(self._releases) != released or (self._grants < 0).any():
             raise BadInput(f"the trace of {record.folder} is incomplete")
 
     def program(self, scheduler: Scheduler, seed: int, start: int, unreleased: Sequence[Slot]) -> Program:
@@ -38,7 +42,7 @@ class Recorded:
                 yield event
         else:
             for step in range(start, self._steps):
-                machine, k, seen = self._grants[step]
+                machine, k, seen = self._grants[step].tolist()
                 yield from (Release(earlier) for earlier in self._releases[released:seen])
                 yield Slot(step, machine, k)
                 released = seen

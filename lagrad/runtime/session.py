@@ -21,7 +21,7 @@ from lagrad.runtime.monitor import Monitor
 from lagrad.runtime.transport import MemoryLost, Transport
 from lagrad.schedulers import Program, Slot
 from lagrad.workers.runner import Plan
-from lagrad.workers.tree import Packed, pack, saved_part, unpack
+from lagrad.workers.tree import Packed, check_packable, saved_part, unpack
 
 # What one rank of a collective can wish for, and all then act on. A signal's number lies above these bits.
 OUT_OF_TIME, HALT, CHECKPOINT, SIGNAL = 1, 2, 4, 8
@@ -33,10 +33,11 @@ CHECKPOINT_SHARE = 0.05  # of the run's time, at most: a large model's checkpoin
 
 @dataclass(frozen=True)
 class Limits:
-    steps: float = math.inf
-    calls: float = math.inf
-    seconds: float = math.inf
-    checkpoint_seconds: float = math.inf
+    steps: float
+    calls: float
+    seconds: float
+    checkpoint_seconds: float
+    keeps: bool  # whether checkpoints are written, by this rank or another
 
 
 @dataclass
@@ -51,7 +52,6 @@ class Session:
     device: torch.device
     start: Packed
     program: Callable[[int, int, Sequence[Slot]], Program]
-    keeps: bool  # whether checkpoints are written, by this rank or another
     progress: Callable[[Ledger], None] | None = None
     fallback: Packed | Path | None = None  # where the run goes back to; None is the start
     signal: int = 0
@@ -85,7 +85,7 @@ class Session:
     def between_steps(self, coordinator: Coordinator) -> Course:
         ledger, monitor = coordinator.ledger, self.monitor
         if ledger.steps >= self.limits.steps or ledger.committed >= self.limits.calls:
-            return self._close("steps" if ledger.steps >= self.limits.steps else "calls", Course.DRAIN)
+            return self.close("steps" if ledger.steps >= self.limits.steps else "calls", Course.DRAIN)
         if monitor.every and ledger.steps % monitor.every == 0:
             monitor.observe(coordinator)
         return self._act(self.transport.agree(self._wishes()), Course.DRAIN)
@@ -121,18 +121,18 @@ class Session:
         if not wishes:
             return Course.GO
         if wishes >= SIGNAL:
-            self._close("signal", Course.HALT)
+            self.close("signal", Course.HALT)
             raise self._interruption(wishes // SIGNAL)
         if wishes & HALT:
-            return self._close("goal", Course.HALT)
+            return self.close("goal", Course.HALT)
         if wishes & OUT_OF_TIME:
-            return self._close("seconds", on_time)
-        self._checkpoint()
+            return self.close("seconds", on_time)
+        self.checkpoint()
         return Course.GO
 
-    def _checkpoint(self) -> None:
+    def checkpoint(self) -> None:
         began, ledger = time.monotonic(), self.coordinator.ledger
-        if (self.keeps or ledger.remembers) and (packed := self._capture()):
+        if (self.limits.keeps or ledger.remembers) and (packed := self.capture()):
             self._keep(packed)
         now = time.monotonic()
         self._next_checkpoint = now + max(self.limits.checkpoint_seconds, (now - began) / CHECKPOINT_SHARE)
@@ -144,13 +144,13 @@ class Session:
         if ledger.remembers or file:
             self.fallback, self._safe_tasks = file or packed, ledger.tasks
 
-    def _close(self, reason: str, course: Course) -> Course:
+    def close(self, reason: str, course: Course) -> Course:
         # Captured before the last tasks are drained: a longer run would have granted more in between.
-        self._closing = self._capture() if self.keeps else None
+        self._closing = self.capture() if self.limits.keeps else None
         self.stopped = reason
         return course
 
-    def _capture(self) -> Packed | None:
+    def capture(self) -> Packed | None:
         """None if a signal came and the running tasks do not come back in time."""
         coordinator, give_up = self.coordinator, math.inf
         while coordinator.ledger.remembers and coordinator.running:
@@ -166,8 +166,8 @@ class Session:
         saved = storage.load(self.fallback) if isinstance(self.fallback, Path) else self.fallback
         tree: dict[str, Any]
         tree = unpack(saved, self.device) if saved else first(self.plan, self.start, self.device)
-        if self.keeps and not self.fallback:
-            pack({"state": saved_part(State(**tree["state"]))})  # what cannot be saved is refused at once
+        if self.limits.keeps and not self.fallback:
+            check_packable({"state": saved_part(State(**tree["state"]))})
         self._closing = self.stopped = None
         self.journal.rewind(tree.get("marks", {}))
         self.monitor.restore(tree.get("monitor"))

@@ -1,7 +1,6 @@
 """ZeroMQ sockets as lagrad needs them: unbounded queues, heartbeats, and quick sends and receives."""
 
 import math
-import re
 import select
 import time
 from collections import deque
@@ -9,7 +8,6 @@ from typing import Any
 
 import zmq
 
-from lagrad.errors import BadInput
 from lagrad.runtime.lanes import Lane
 from lagrad.runtime.wire import HEADER_BYTES, Frames
 
@@ -101,14 +99,3 @@ class Socket:
             lane.close()
         self.raw.close(linger=int(linger_seconds * 1e3))
         self.context.term()
-
-
-def tcp_endpoint(address: str) -> str:
-    """
-    >>> tcp_endpoint("node1:5555"), tcp_endpoint(":5555"), tcp_endpoint("tcp://[::1]:5555")
-    ('tcp://node1:5555', 'tcp://*:5555', 'tcp://[::1]:5555')
-    """
-    match = re.fullmatch(r"(?:tcp://)?(?:(\[[\w:.%]+\]|[\w.*-]*):)?(\d+)", address.strip())
-    if not match or int(match[2]) > 65535:
-        raise BadInput(f"{address!r} is not an address: write HOST:PORT, such as 10.0.0.1:5555")
-    return f"tcp://{match[1] or '*'}:{match[2]}"

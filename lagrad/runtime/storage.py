@@ -1,13 +1,13 @@
-"""Files that are whole or absent, and packed trees with a checksum."""
+"""Files that are whole or absent, and packed trees as files and as bytes."""
 
 import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import safetensors
+import msgspec
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lagrad.workers.tree import Packed
@@ -33,7 +33,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def save(path: Path, packed: Packed) -> None:
     metadata = {"tree": packed.skeleton, "sha256": _checksum(packed)}
-    write_whole(path, lambda partial: save_file(packed.tensors, partial, metadata))
+    write_whole(path, lambda partial: safetensors.torch.save_file(packed.tensors, partial, metadata))
 
 
 def load(path: Path) -> Packed:
@@ -46,6 +46,15 @@ def load(path: Path) -> Packed:
     except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} is damaged: {error}") from None
     return packed
+
+
+def to_bytes(packed: Packed) -> bytes:
+    return msgspec.msgpack.encode((packed.skeleton, safetensors.torch.save(packed.tensors)))
+
+
+def from_bytes(data: bytes) -> Packed:
+    skeleton, tensors = msgspec.msgpack.decode(data, type=tuple[str, bytes])
+    return Packed(skeleton, safetensors.torch.load(tensors))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -24,6 +24,10 @@ class Arrival:
     size: int | None = None  # the bytes of its own result, where `tensors` are a mean or absent
     declined: bool = False  # its worker had nothing left to do, so its nodes stay idle
 
+    @staticmethod
+    def lost(job: Job, now: float) -> "Arrival":
+        return Arrival(Report.empty(job), {}, None, now)
+
 
 @dataclass(frozen=True)
 class Patience:

@@ -9,6 +9,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from lagrad.errors import BadInput, RunFailed
+from lagrad.runtime.addresses import greets
 from lagrad.runtime.lanes import Lane
 from lagrad.runtime.messages import Hello, Message, Ping, Refusal, Welcome
 from lagrad.runtime.security import Keys
@@ -84,7 +85,7 @@ class Uplink:
                 rejections = 0
                 self.send(opening)
             if event & _REJECTED and contact.keys:
-                rejections = rejections + 1 if _greets(contact.endpoint) else 0
+                rejections = rejections + 1 if greets(contact.endpoint) else 0
             if rejections == REJECTIONS or event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise BadInput(
                     f"{contact.endpoint} rejected the handshake: wrong secret; "
@@ -141,13 +142,3 @@ class Uplink:
         self._socket.raw.disable_monitor()  # or an event for the closed monitor would block the context
         self._monitor.close(linger=0)
         self._socket.close(linger_seconds)
-
-
-def _greets(endpoint: str) -> bool:
-    """Whether ZeroMQ answers there. A forwarded port with nothing behind it fails handshakes too."""
-    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-    try:
-        with socket.create_connection((host.strip("[]"), int(port)), timeout=2) as probe:
-            return probe.recv(1) == b"\xff"
-    except OSError:
-        return False

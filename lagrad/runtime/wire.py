@@ -130,7 +130,7 @@ class Channel:
         # Checked before allocating, so that a header cannot claim more memory than its frames have filled.
         if sum(map(len, parts)) != count * dtype.itemsize:
             raise ValueError("the frames of a tensor do not match its shape")
-        tensor = self._pool.empty(shape, dtype, count)
+        tensor = self._pool.empty(shape, dtype)
         if count:
             np.concatenate(
                 [np.frombuffer(part, np.uint8) for part in parts], out=np.asarray(bytes_of(tensor))

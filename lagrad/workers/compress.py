@@ -51,9 +51,7 @@ class Codec:
         for label, values in tensors.items():
             if label.endswith(f"{_PART}values"):
                 name, dtype, size, _ = label.split(_PART)
-                whole[name] = out = pool.like(
-                    values.new_empty((), dtype=getattr(torch, dtype)).expand(int(size))
-                )
+                whole[name] = out = pool.empty((int(size),), getattr(torch, dtype), values.device)
                 indices = tensors.get(_label(name, out, "indices"))
                 if indices is None:
                     out.copy_(values)

@@ -1,5 +1,6 @@
 """Tensors in shared memory that is used again as soon as the last view of it dies."""
 
+import math
 import mmap
 import os
 import tempfile
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 ALIGNMENT = 64  # less than 16 bytes changes the bits of matrix products
 
 
@@ -72,26 +74,25 @@ class Pool:
         self._offsets: dict[int, int] = {}
         self._end = 0
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, count: int) -> Tensor:
-        if not count:
-            return torch.empty(shape, dtype=dtype)
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+        """On a GPU, torch's own allocator is the pool."""
+        count = math.prod(shape)
+        if not count or device != CPU:
+            return torch.empty(shape, dtype=dtype, device=device)
         size = capacity(count * dtype.itemsize)
         free = self._free[size]
         block = free.pop() if free else self._grow(size)
         return lease(block, shape, dtype, count, free, block)
 
     def like(self, tensor: Tensor) -> Tensor:
-        """An empty tensor on the same device. On a GPU, torch's own allocator is the pool."""
-        if tensor.is_cpu:
-            return self.empty(tensor.shape, tensor.dtype, tensor.numel())
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return self.empty(tensor.shape, tensor.dtype, tensor.device)
 
     def copy(self, tensor: Tensor) -> Tensor:
         return self.like(tensor).copy_(tensor)
 
     def stage(self, tensor: Tensor) -> Tensor:
         """A copy in shared memory, from any device."""
-        return self.empty(tensor.shape, tensor.dtype, tensor.numel()).copy_(tensor)
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
     def offset_of(self, tensor: Tensor) -> int | None:
         """Where a peer finds `tensor`, if it lies at the start of one of this pool's blocks."""

@@ -103,7 +103,7 @@ class Runner:
         return report, outputs
 
     def recall(self, machine: int) -> Packed:
-        return pack(saved_part(self.memories[machine]))
+        return pack(saved_part(self.memories[machine]), self._pool.stage)
 
     def recall_all(self) -> dict[int, Packed]:
         return {

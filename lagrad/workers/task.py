@@ -41,6 +41,10 @@ class Report(msgspec.Struct, array_like=True, tag=1, gc=False):
     remembers: bool = False  # its machine has state, which now exists only on that worker
     not_finite: tuple[Count, Count] | None = None  # the first and last call that can have caused it
 
+    @staticmethod
+    def empty(job: Job, finished: float = 0.0) -> "Report":
+        return Report(job.task, job.version, 0, 0.0, {}, finished=finished)
+
 
 def split(named: SimpleNamespace) -> tuple[dict[str, Any], Tensors]:
     """The plain values and the tensors of a task or a result."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lagrad.errors import BadInput
+from lagrad.workers.pool import CPU
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
@@ -20,8 +21,13 @@ class Packed(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def pack(tree: Any) -> Packed:
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def pack(tree: Any, copy: Callable[[Tensor], Tensor] = _on_cpu) -> Packed:
     """A copy of `tree` on the CPU. A tensor that stands in it twice is one tensor again when unpacked."""
+    copied: set[int] = set()  # the tensors of a packed branch are copies already, and nobody changes them
     names: dict[int, tuple[str, Tensor]] = {}
     tensors: dict[str, Tensor] = {}
 
@@ -33,9 +39,10 @@ def pack(tree: Any) -> Packed:
         if isinstance(node, Tensor):
             if id(node) not in names:
                 names[id(node)] = str(len(names)), node  # kept, so that its id is not used again
-                copy = node.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-                tensors[names[id(node)][0]] = copy
+                tensors[names[id(node)][0]] = node if id(node) in copied else copy(node.detach())
             return {"tensor" if node.is_cpu else "device": names[id(node)][0]}
+        if isinstance(node, Packed):
+            copied.update(map(id, node.tensors.values()))
         if hasattr(node, "state_dict"):
             return skeleton(node.state_dict(), path)
         if isinstance(node, Counter):  # MultiStepLR keeps one, and needs it back as one
@@ -54,7 +61,12 @@ def pack(tree: Any) -> Packed:
     return Packed(json.dumps(skeleton(tree, "")), tensors)
 
 
-def unpack(packed: Packed, device: torch.device) -> Any:
+def check_packable(tree: Any) -> None:
+    """So that what cannot be saved is refused at the start, and not at the first checkpoint."""
+    pack(tree, copy=lambda tensor: tensor)
+
+
+def unpack(packed: Packed, device: torch.device = CPU) -> Any:
     """A new copy of the tree. Tensors that were not on the CPU go to `device`."""
     copies: dict[str, Tensor] = {}
 

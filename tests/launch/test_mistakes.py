@@ -1,5 +1,6 @@
 """What a newcomer gets wrong, or writes in another way than the manual does."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import lagrad
 from lagrad import algos, problems, schedulers
 from lagrad.errors import BadInput
 from lagrad.launch.cli import invoke
+from tests.algos.table import CASES
 
 RUN = "run --problem echo:dim=1 --algo delayed-sgd --schedule path --steps 2 --backend inline --out a"
 RULE = "from lagrad import algos\nclass It(algos.Algorithm):\n"
@@ -87,6 +89,27 @@ def test_numpy_numbers_count_as_numbers():
     options = {"steps": six, "workers": two, "seed": two, "max_seconds": np.float32(9)}
     result = lagrad.run("echo", "delayed-sgd", schedulers.Delay(two), backend="inline", out="a", **options)
     assert (result.summary["depth"], lagrad.Record("a").settings.steps) == (3, 6)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_an_algorithm_with_numpy_settings_resumes_to_the_bits_of_plain_ones(case):
+    plain = {name: value for name, value in vars(case.algorithm).items() if type(value) in (int, float)}
+    algorithm = replace(case.algorithm, **{name: np.array(value)[()] for name, value in plain.items()})
+    options = {"steps": case.steps, "backend": "inline"}
+    digest = lagrad.run(case.problem(), case.algorithm, case.scheduler, **options).summary["digest"]
+    lagrad.run(case.problem(), algorithm, case.scheduler, out="a", **options)
+    assert lagrad.resume("a", case.problem(), case.algorithm).summary["digest"] == digest
+
+
+def test_problems_and_injections_take_numpy_numbers():
+    four, million = np.array([4, 10**6])
+    assert problems.pair_chain(million).constants == problems.pair_chain(10**6).constants
+    assert problems.toy(delta=np.array([1.0, 2.0]), zeta=np.zeros(2)).parts == 2
+    problem = problems.Supervised(torch.nn.Linear(1, 1), torch.nn.MSELoss(), (torch.ones(9, 1),) * 2, four)
+    slow = lagrad.inject.Slow(machine=four, ms=np.float32(1000))
+    pieces = problems.Sharded(problems.split(problem, four + 1)), "minibatch-sgd:lr=0.1", "layer:machines=5"
+    result = lagrad.run(*pieces, steps=2, backend="inline", inject=[slow], out="a")
+    assert result.summary["seconds"] == pytest.approx(2, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import signal
 from dataclasses import dataclass
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import lagrad
 from lagrad import algos, problems
 from lagrad.analysis.audit import audit
-from lagrad.runtime import session, storage
+from lagrad.runtime import session
 from lagrad.schedulers import Delay, Intermittent
 from lagrad.workers.tree import pack, unpack
 from tests.algos.table import CASES
@@ -167,7 +168,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, unbroken, monkeypatch
     broken_run(tmp_path, step=20)
     before = {path: path.read_bytes() for path in (tmp_path / "checkpoints").iterdir()}
     with monkeypatch.context() as patch, pytest.raises(lagrad.Interrupted):
-        patch.setattr(storage, "save_file", half_written) or lagrad.resume(
+        patch.setattr(safetensors.torch, "save_file", half_written) or lagrad.resume(
             tmp_path, noisy(), callback=interrupt_at(40)
         )
     assert "No space left" in caplog.text

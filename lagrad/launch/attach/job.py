@@ -13,7 +13,7 @@ from lagrad.launch import hosting
 from lagrad.launch.attach.lead import Lead
 from lagrad.launch.attach.rank import LAST_WORDS_SECONDS, Rank, Stateful
 from lagrad.launch.attach.settings import check_loop, launch_of, seat_of
-from lagrad.launch.prepare import Launch
+from lagrad.launch.checked import Launch
 from lagrad.launch.torchrun import Ranks
 from lagrad.problems import flat
 from lagrad.runtime.messages import Welcome, Wish
@@ -21,7 +21,7 @@ from lagrad.runtime.security import Keys
 from lagrad.runtime.uplink import Uplink
 from lagrad.schedulers import Scheduler
 from lagrad.workers.pool import Pool
-from lagrad.workers.tree import pack
+from lagrad.workers.tree import check_packable
 
 
 class _Over(BaseException):
@@ -166,7 +166,7 @@ def _saved_objects(optimizer: torch.optim.Optimizer, state: Mapping[str, Statefu
             raise BadInput(f"state[{name!r}] needs the methods state_dict and load_state_dict")
     if state.get("optimizer", optimizer) is not optimizer:
         raise BadInput("state['optimizer'] is the attached optimizer: give the other one another name")
-    pack(state)  # refused now, and not at the first checkpoint
+    check_packable(state)
     return {"optimizer": optimizer, **state}
 
 

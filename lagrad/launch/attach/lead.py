@@ -1,21 +1,18 @@
 """The coordinator, as a thread of rank 0. It sets no thread count, seed or signal handler."""
 
-import math
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import torch
-
 from lagrad import records
-from lagrad.errors import BadInput
 from lagrad.launch import backends, origins
 from lagrad.launch.attach.roster import Roster
 from lagrad.launch.attach.rounds import Rounds
-from lagrad.launch.prepare import Launch
+from lagrad.launch.checked import Launch
 from lagrad.launch.run import finish
+from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
 from lagrad.runtime.evaluation import Evaluator
 from lagrad.runtime.hub import Hub
@@ -23,11 +20,8 @@ from lagrad.runtime.journal import Journal
 from lagrad.runtime.messages import Finish
 from lagrad.runtime.monitor import Monitor
 from lagrad.runtime.security import Keys
-from lagrad.runtime.session import Limits
-from lagrad.workers.pool import Pool
+from lagrad.workers.pool import CPU, Pool
 from lagrad.workers.tree import Packed, pack
-
-CPU = torch.device("cpu")
 
 
 class Lead(threading.Thread):
@@ -76,27 +70,17 @@ class Lead(threading.Thread):
         roster.muster({0})  # before the port opens, so that nobody else takes its seat
         self._directory.close()  # no file is left if this process is killed
         if self._keys:
-            refusal = backends.listen(launch, self._hub, self._keys, Ranks.here(), journal)
-
-            def check() -> None:
-                if reason := refusal():
-                    raise BadInput(reason)
-
-            roster.muster(set(range(launch.workers)), check)
+            check_ranks = backends.listen(launch, self._hub, self._keys, Ranks.here(), journal)
+            roster.muster(set(range(launch.workers)), check_ranks)
         session = Rounds(
             plan,
             roster,
             journal,
             Monitor(Evaluator(plan.problem, CPU, threaded=False), journal, 0, None, optional=False),
-            Limits(
-                steps=options.steps or math.inf,
-                seconds=options.max_seconds or math.inf,
-                checkpoint_seconds=options.checkpoint_seconds or math.inf,
-            ),
+            limits_of(options),
             CPU,
             self._origin.start,
             plan.setting.scheduler.program,
-            keeps=bool(options.out and options.checkpoint_seconds),
             fallback=self._origin.checkpoint,
         )
         return pack(finish(launch, session, self._began).summary)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from lagrad.algos import LocalMethod
@@ -17,12 +16,11 @@ from lagrad.problems.base import Buffers
 from lagrad.runtime.messages import Failure, Finish, Memory, Message, Recall, Wish
 from lagrad.runtime.uplink import Disconnected, Uplink
 from lagrad.workers.oracle import CountingOracle
-from lagrad.workers.pool import Pool
+from lagrad.workers.pool import CPU, Pool
 from lagrad.workers.runner import Plan, Runner
 from lagrad.workers.task import Job, Report, Tensors, marked, take_buffers
 from lagrad.workers.tree import Packed, pack, saved_part, unpack
 
-CPU = torch.device("cpu")
 LAST_WORDS_SECONDS = 2
 
 
@@ -122,7 +120,7 @@ class Rank:
         self.wish(Wish("hang up"))
         message, _ = self._receive()
         assert isinstance(message, Finish)
-        summary: dict[str, Any] = unpack(Packed(message.skeleton or "", {}), CPU)
+        summary: dict[str, Any] = unpack(Packed(message.skeleton or "", {}))
         return summary
 
     def fail(self, error: BaseException) -> None:
@@ -167,7 +165,7 @@ class Rank:
             if isinstance(message, Job | Finish):
                 return message, tensors
             if isinstance(message, Memory):
-                self._restore(unpack(Packed(message.skeleton, tensors), CPU))
+                self._restore(unpack(Packed(message.skeleton, tensors)))
             self.recalled |= isinstance(message, Recall)
 
     def _restore(self, saved: dict[str, Any]) -> None:
@@ -179,10 +177,10 @@ class Rank:
         self._runner.remember(self.number, pack(saved["memory"]))
 
     def _decline(self, job: Job) -> None:
-        self._uplink.send(Report(job.task, job.version, 0, 0.0, {}, finished=time.monotonic()))
+        self._uplink.send(Report.empty(job, time.monotonic()))
 
     def _conclude(self, finish: Finish, tensors: Tensors) -> None:
-        result = unpack(Packed(finish.skeleton or "", tensors), CPU)
+        result = unpack(Packed(finish.skeleton or "", tensors))
         self.point = result["x"], result["buffers"]
         self._load(*self.point)
 

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -127,9 +128,7 @@ class Roster(Transport):
             self._since[rank] = now
             if not sent:
                 del self._since[rank]
-            peer.clock_offset = min(peer.clock_offset, now - message.finished)
-            finished = message.finished + peer.clock_offset
-            self._arrivals.append(Arrival(message, tensors, rank, finished, declined=not message.calls))
+            self._arrivals.append(replace(peer.arrival(message, tensors, now), declined=not message.calls))
         elif isinstance(message, Memory):
             self._memories[rank] = Packed(message.skeleton, tensors)
             self._recalled.discard(rank)
@@ -168,8 +167,7 @@ class Roster(Transport):
         self.absent.add(rank)
         self._recalled.discard(rank)
         self._since.pop(rank, None)
-        for job in self._sent.pop(rank, ()):
-            self._arrivals.append(Arrival(Report(job.task, job.version, 0, 0.0, {}), {}, None, self.now()))
+        self._arrivals.extend(Arrival.lost(job, self.now()) for job in self._sent.pop(rank, ()))
 
     def _dismiss(self, peer: Peer, cause: str) -> None:
         self._hub.send(peer, Finish(None, f"it gave up on this rank: {cause}"), {})

@@ -38,17 +38,17 @@ class Rounds(Session):
     def between_steps(self, coordinator: Coordinator) -> Course:
         roster = self.transport
         if "stop" in roster.wishes or roster.deserted:
-            return self._close("stop" if "stop" in roster.wishes else "finished", Course.DRAIN)
+            return self.close("stop" if "stop" in roster.wishes else "finished", Course.DRAIN)
         if "checkpoint" in roster.wishes:
             roster.wishes.remove("checkpoint")
-            self._checkpoint()
+            self.checkpoint()
         return super().between_steps(coordinator)
 
-    def _capture(self) -> None:
+    def capture(self) -> None:
         """The checkpoint is written later, when the ranks' shares of it are in."""
-        if self.keeps:
+        if self.limits.keeps:
             self.coordinator.ledger.remembers = True  # every rank has state: its optimizer's, at least
-            if captured := super()._capture():
+            if captured := super().capture():
                 self.transport.recall(functools.partial(self._save, captured))
 
     def _save(self, captured: Packed, memories: Memories) -> None:

@@ -12,7 +12,8 @@ from lagrad.algos import Algorithm, DiLoCo, LocalMethod
 from lagrad.algos.local import Averaging
 from lagrad.errors import BadInput, check_choice, check_count
 from lagrad.launch import catalog
-from lagrad.launch.prepare import Launch, prepare
+from lagrad.launch.checked import Launch
+from lagrad.launch.prepare import prepare
 from lagrad.launch.torchrun import Ranks
 from lagrad.problems import Problem, flat
 from lagrad.problems.base import Buffers, Parameter
@@ -69,8 +70,7 @@ def launch_of(
     scheduler = catalog.scheduler(scheduler)
     unsized = isinstance(scheduler, Async) and scheduler.machines is None
     ranks = Ranks.here()
-    # The end of the user's loop ends the run. The limit is there only because `prepare` wants one.
-    own = {"max_calls": 2**62, "workers": 1, "local_workers": 1, "on_lost_data": "continue"}
+    own = {"workers": 1, "local_workers": 1, "on_lost_data": "continue"}
     own |= {name: value for name, value in given.items() if value is not None}
     launch = prepare(OwnLoop(model), _without_inner(catalog.algorithm(algorithm)), scheduler, **own)
     options, machines = launch.options, launch.plan.setting.scheduler.machine_count
@@ -80,7 +80,7 @@ def launch_of(
     elif machines != launch.workers:
         started = f"torchrun started {ranks.size}" if ranks else "use torchrun, or listen and connect"
         raise BadInput(f"the schedule has {machines} machines, and each needs a process: {started}")
-    return replace(launch, workers=machines, options=replace(options, max_calls=None, local_workers=None))
+    return replace(launch, workers=machines, options=replace(options, local_workers=None))
 
 
 def seat_of(launch: Launch, rank: int | None) -> int | None:

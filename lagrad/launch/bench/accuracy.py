@@ -19,8 +19,8 @@ from lagrad.launch.bench.rows import LEAST_STEPS, Bench, Row, Side, Sides, Unava
 from lagrad.launch.bench.team import Place, Seat, Team
 from lagrad.launch.bench.throughput import DDP, WORKERS
 from lagrad.problems import Supervised
-from lagrad.problems.parts import Wrapper
 from lagrad.problems.public import SHA256, data_folder
+from lagrad.problems.wrapper import Wrapper
 
 MNIST = "mnist:batch_size=32"
 GOAL = 0.96

@@ -28,7 +28,7 @@ def rows(spec: str, counts: Sequence[int], schedules: Sequence[str], **options: 
     for name in schedules:
         check_choice("schedule", name, SCHEDULES)
     problem = catalog.problem(spec)
-    shards = None if "helpers" in problem.offers else problem.parts
+    shards = problem.parts if problem.sharded else None
     for name in schedules or SCHEDULES:
         for count in counts or ([ranks.size] if ranks else [1, 2, 4]):
             if ranks and count % ranks.size:
@@ -39,7 +39,7 @@ def rows(spec: str, counts: Sequence[int], schedules: Sequence[str], **options: 
                 "workers": count,
                 "local_workers": ranks and count // ranks.size,
             }
-            prepare(*pieces, steps=1, **placed)
+            prepare(*pieces, **placed)
             title = f"{name}, {count} worker{'s' * (count > 1)}"
             found.append(Row(f"{name}-{count}", name, title, "calls/s", partial(_sides, pieces, placed)))
     return found

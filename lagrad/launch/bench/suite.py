@@ -14,6 +14,7 @@ import lagrad
 from lagrad.errors import check_choice
 from lagrad.launch.bench import accuracy, algorithms, costs, link, saturation, simulator, throughput
 from lagrad.launch.bench.rows import Bench, Measured, Row, measure
+from lagrad.launch.process_state import usable_cores
 
 _PARTS = (throughput, accuracy, link, costs, algorithms, simulator, saturation)
 ROWS: tuple[Row, ...] = tuple(row for part in _PARTS for row in part.ROWS)
@@ -38,7 +39,7 @@ def machine() -> dict[str, Any]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "processor": model[1] if model else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": usable_cores(),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
         "load": round(os.getloadavg()[0], 2),
         "system": f"{platform.system()} {platform.release()}",

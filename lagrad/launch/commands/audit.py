@@ -1,12 +1,9 @@
 """`lagrad audit`."""
 
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 
-def audit(folder: Path, /, *, json: Annotated[bool, Parameter(negative="")] = False) -> int:
+def audit(folder: Path, /, *, json: bool = False) -> int:
     """Rebuild a run's graph from its trace, and check that no node used what it could not have seen.
 
     The exit status is 1 if a check fails.

@@ -27,30 +27,20 @@ def bounds(
     H: Annotated[float | None, Parameter(name="--H")] = None,
     B: Annotated[float | None, Parameter(name="--B")] = None,
     problem: str | None = None,
-    json: Annotated[bool, Parameter(negative="")] = False,
+    json: bool = False,
 ) -> None:
     """Print the lower and upper bounds of a graph, its best method and the largest delay that is free.
 
-    Parameters
-    ----------
-    schedule
-        A path, layer, delay or intermittent schedule, such as delay:tau=8.
-    steps
-        How many steps of it.
-    depth
-        With --size, in place of a schedule: any graph, for the lower bounds alone.
-    size
-        The nodes of that graph.
-    L
-        The Lipschitz constant. 1 unless given.
-    H
-        The smoothness constant. Infinite, which means not smooth, unless given.
-    B
-        The radius of the ball. 1 unless given.
-    problem
-        A convex problem to take L, H and B from, such as logistic:data=mushrooms.
-    json
-        Print one JSON object.
+    Args:
+        schedule: A path, layer, delay or intermittent schedule, such as delay:tau=8.
+        steps: How many steps of it.
+        depth: With --size, in place of a schedule: any graph, for the lower bounds alone.
+        size: The nodes of that graph.
+        L: The Lipschitz constant. 1 unless given.
+        H: The smoothness constant. Infinite, which means not smooth, unless given.
+        B: The radius of the ball. 1 unless given.
+        problem: A convex problem to take L, H and B from, such as logistic:data=mushrooms.
+        json: Print one JSON object.
     """
     graph = None
     if schedule is not None and steps is not None and depth is None and size is None:

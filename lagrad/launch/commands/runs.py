@@ -71,7 +71,8 @@ def run(
 
     def start(**more: Any) -> "lagrad.Result":
         with nullcontext(settings["out"]) if "out" in settings else new_folder() as out:
-            return lagrad.run(pieces[0], pieces[1], pieces[2], **more | settings | {"out": out})
+            options: dict[str, Any] = more | settings | {"out": out}
+            return lagrad.run(*pieces, **options)
 
     _carry_out(start, json, settings.get("backend"))
 

@@ -35,8 +35,4 @@ def worker(
 
         settings = ask_settings(connect, wait_timeout)
         here = {"listen": None, "device": device or settings.device, "coordinator_device": None}
-        follow(
-            rebuild(
-                settings, problem, algo, own | here | {"max_calls": settings.options["max_calls"] or 2**62}
-            )
-        )
+        follow(rebuild(settings, problem, algo, own | here))

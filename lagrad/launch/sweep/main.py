@@ -2,7 +2,6 @@
 
 import fcntl
 import math
-import os
 import re
 import tempfile
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from lagrad.analysis.metrics import evaluations
 from lagrad.errors import BadInput, check_count
 from lagrad.launch import catalog
 from lagrad.launch.crew import warm
-from lagrad.launch.process_state import TorchFlags
+from lagrad.launch.process_state import TorchFlags, usable_cores
 from lagrad.launch.sweep import fingerprint
 from lagrad.launch.sweep.plan import BUDGETS, TARGETS, Arm, Candidate, candidates, seed_list
 from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, tabulate
@@ -64,7 +63,7 @@ def sweep(
     with _folder(out) as folder:
         trials = list(_trials(problem, methods, seeds, folder))
         due = [trial for trial in trials if trial.ending is None]
-        with closing(_run(problem, due, jobs or len(os.sched_getaffinity(0)))) as finishing:
+        with closing(_run(problem, due, jobs or usable_cores())) as finishing:
             description = f"{len(due)} runs, {len(trials) - len(due)} reused"
             shown = track(finishing, description, len(due), console=Console(stderr=True))
             fresh = {trial.folder for trial in (shown if progress else finishing)}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from lagrad import specs
 from lagrad.algos import Algorithm
-from lagrad.errors import BadInput, check_choice, check_count, unknown
+from lagrad.errors import BadInput, check_choice, check_count, unknown, without_numpy
 from lagrad.launch import catalog
 from lagrad.launch.options import NAMES
 from lagrad.launch.prepare import prepare
@@ -53,6 +53,7 @@ class Candidate:
 
 
 def seed_list(seeds: int | Sequence[int]) -> list[int]:
+    seeds = without_numpy(seeds)
     if isinstance(seeds, str) or not isinstance(seeds, Sequence):
         check_count("seeds", seeds, most=MOST_RUNS)
         return list(range(seeds))

@@ -1,0 +1,121 @@
+"""A run that is known to make sense, and the facts that are recorded of it."""
+
+import dataclasses
+import math
+import platform
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import zmq
+
+import lagrad
+from lagrad import specs
+from lagrad.algos import Algorithm
+from lagrad.errors import BadInput, check_choice
+from lagrad.launch import torchrun
+from lagrad.launch.options import Options
+from lagrad.records import Settings
+from lagrad.workers.runner import Plan
+
+_RECORDED_OPTIONS = (
+    *("max_calls", "max_seconds", "target_loss", "target_accuracy", "target_gap", "eval_every"),
+    *("coordinator_device", "checkpoint_seconds", "listen", "local_workers", "machines"),
+    *("liveness_timeout", "task_timeout", "wait_timeout", "on_lost_data"),
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    options: Options
+    workers: int
+    given_algorithm: Algorithm  # before its defaults were filled in
+
+    @property
+    def collective(self) -> bool:
+        return self.options.backend in ("gloo", "nccl")
+
+    def device(self, place: int = 0) -> torch.device:
+        """The device of this host's worker number `place`."""
+        return device_of(self.options.device, place)
+
+    @property
+    def coordinator_device(self) -> torch.device:
+        return device_of(self.options.coordinator_device or self.options.device, 0)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """Those of the problem that are known and finite."""
+        given = dataclasses.asdict(self.plan.problem.constants)
+        return {name: value for name, value in given.items() if value not in (None, math.inf)}
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What decides the bits. A resumed or replayed run must agree on it."""
+        plan = self.plan
+        # Rounded, because a constant that was computed from the data may differ in its last bits.
+        constants = [f"{name}={value:.4g}" for name, value in self.constants.items() if name != "optimum"]
+        return {
+            **plan.problem.identity(),
+            "constants": ", ".join(constants),
+            "algorithm": specs.describe(plan.algorithm, file=False),
+            "schedule": specs.describe(plan.setting.scheduler, file=False),
+            "seed": str(plan.setting.seed),
+            "compression": specs.describe(plan.codec) if plan.codec else "none",
+        }
+
+    @property
+    def host_identity(self) -> dict[str, str]:
+        """What all the hosts of a run must agree on."""
+        versions = {
+            "lagrad version": lagrad.__version__,
+            "torch version": torch.__version__.partition("+")[0],
+        }
+        injections = [specs.name_of(type(injection)) for injection in self.plan.injector.injections]
+        rest = {"threads": str(self.options.threads), "injections": ", ".join(injections) or "none"}
+        if torchrun.Ranks.here():  # a worker's number follows from its rank
+            rest["local_workers"] = str(self.options.local_workers or 1)
+        return {fact: text[:4096] for fact, text in (versions | self.identity | rest).items()}
+
+    def settings(self) -> Settings:
+        plan, options, scheduler = self.plan, self.options, self.plan.setting.scheduler
+        return Settings(
+            name=options.name or (Path(options.out).resolve().name if options.out else "run"),
+            problem=plan.problem.spec or type(plan.problem).__name__,
+            algorithm=specs.describe(plan.algorithm),
+            schedule=specs.describe(scheduler),
+            graph={"kind": specs.name_of(type(scheduler)), **dataclasses.asdict(scheduler)},
+            steps=options.steps,
+            seed=options.seed,
+            backend=options.backend,
+            workers=self.workers,
+            threads=options.threads,
+            device=options.device,
+            inject=[specs.absolute(specs.describe(injection)) for injection in plan.injector.injections],
+            compress=specs.describe(plan.codec) if plan.codec else None,
+            options={name: getattr(options, name) for name in _RECORDED_OPTIONS},
+            constants=self.constants,
+            identity=self.identity,
+            versions={
+                "lagrad": lagrad.__version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+                "libzmq": zmq.zmq_version(),
+            },
+            problem_spec=plan.problem.spec,
+            algorithm_spec=specs.describe(self.given_algorithm),
+        )
+
+
+def device_of(name: str, place: int) -> torch.device:
+    kind, colon, index = name.partition(":")
+    check_choice("device", kind, ("cpu", "cuda"))
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if not count or (colon and not (index.isdigit() and int(index) < count)):
+        raise BadInput(f"there is no device {name}: torch finds {count} GPUs on this host")
+    return torch.device("cuda", int(index) if colon else place % count)
