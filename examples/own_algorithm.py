@@ -29,3 +29,4 @@ class CompensatedSGD(Algorithm):
     def tell(self, state: State, result: Result) -> None:
         moved = state.x - state.read.pop(result.machine)
         state.x -= self.lr * (result.grad + self.lam * result.grad**2 * moved)
+        state.setting.project(state.x)  # on the problem's ball, if it has one

@@ -1,6 +1,7 @@
 """The format of a run folder, and its reader. docs/formats.md describes it for users."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -87,7 +88,9 @@ class Record:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         if not (self.folder / SETTINGS).is_file():
-            raise BadInput(f"{self.folder} is not a run folder: it has no {SETTINGS}")
+            inner = next(chain(*(self.folder.glob(f"{at}/{SETTINGS}") for at in ("*", "runs/*"))), None)
+            hint = f"; runs lie inside it, such as {inner.parent}" if inner else ""
+            raise BadInput(f"{self.folder} is not a run folder: it has no {SETTINGS}{hint}")
         found = self._file(SETTINGS, dict[str, Any]).get("format")
         if found != FORMAT:
             raise BadInput(f"{self.folder} has format {found}, and this lagrad reads format {FORMAT}")

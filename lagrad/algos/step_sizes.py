@@ -22,7 +22,11 @@ class Rule(NamedTuple):
 def missing(algorithm: object, field: str, setting: Setting) -> BadInput:
     """The error for a setting that was left out and has no default."""
     name, c = name_of(type(algorithm)), setting.constants
-    lacks = "needs steps" if c.L and c.B and not setting.steps else "needs the constants L, H, B and sigma"
+    lacks = (
+        "needs steps"
+        if c.B and noise(c, 1) is not None and not setting.steps
+        else "needs the constants L, H, B and sigma"
+    )
     return BadInput(f"{name} needs {field}, as in {name}:{field}=VALUE (a default {lacks})")
 
 

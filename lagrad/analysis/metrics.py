@@ -15,13 +15,14 @@ class _Row(msgspec.Struct):
     depth: int
     size: int
     seconds: float
+    steps: int = msgspec.field(default=0, name="step")
     gap: float | None = None
     loss: float | None = None
     accuracy: float | None = None
 
 
 def evaluations(record: records.Record) -> dict[str, Floats]:
-    """Calls to all oracles, depth, size, seconds and each of `METRICS`, with NaN where one does not apply."""
+    """Calls to all oracles, depth, size, seconds, steps and `METRICS`, with NaN where one does not apply."""
     try:
         rows = msgspec.convert(record.metrics(), list[_Row])
     except msgspec.ValidationError as error:

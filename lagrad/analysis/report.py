@@ -55,6 +55,8 @@ def report(*folders: str | Path, out: str | Path | None = None) -> Path:
         raise BadInput(f"a report takes from 1 to {MOST_RUNS} run folders, not {len(folders)}")
     records = [Record(folder) for folder in folders]
     page = Path(out if out is not None else folders[0] if len(folders) == 1 else ".")
+    if page.suffix.lower() in (".pdf", ".png", ".svg") and not page.is_dir():
+        raise BadInput(f"a report is an HTML page with SVG figures beside it: name it {page.stem}.html")
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         page /= "report.html"
     gallery = page.with_name(f"{page.stem}-figures")

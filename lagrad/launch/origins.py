@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lagrad import records
+from lagrad import records, specs
 from lagrad.errors import BadInput
 from lagrad.launch import torchrun
 from lagrad.launch.checked import Launch
@@ -47,7 +47,8 @@ def open_folder(launch: Launch, path: Path, resuming: bool, origin: Origin | Non
 def check_same(launch: Launch, record: Record) -> None:
     recorded = record.settings
     reason = difference(recorded.identity, launch.identity, "the run", "this one")
-    if reason and reason.startswith("algorithm") and launch.options.steps != recorded.steps:
+    given_alike = specs.describe(launch.given_algorithm) == recorded.algorithm_spec
+    if reason and reason.startswith("algorithm") and given_alike and launch.options.steps != recorded.steps:
         raise BadInput(f"{record.folder} cannot be extended, as its settings depend on its length: {reason}")
     if reason:
         raise BadInput(f"{record.folder} holds a different run: {reason}")

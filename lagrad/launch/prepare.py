@@ -13,7 +13,8 @@ from lagrad.launch import catalog, torchrun
 from lagrad.launch.checked import Launch, device_of
 from lagrad.launch.options import Options
 from lagrad.launch.process_state import usable_cores
-from lagrad.problems import Constants, Problem
+from lagrad.problems import Problem
+from lagrad.problems.base import check_constants
 from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.schedulers import Helpers, Scheduler
 from lagrad.workers.inject import Injector
@@ -39,8 +40,7 @@ def prepare(
     codec = None if options.compress is None else catalog.codec(options.compress)
     _check_schedule(algorithm, scheduler)
     problem = catalog.problem(problem)
-    if not isinstance(problem.constants, Constants):
-        raise BadInput(f"constants must be a problems.Constants, not a {type(problem.constants).__name__}")
+    check_constants(problem.constants)
     _check_needs(problem, algorithm, scheduler)
 
     ranks = torchrun.Ranks.here()

@@ -15,8 +15,11 @@ from lagrad.runtime.evaluation import Snapshot
 from lagrad.runtime.session import Session
 from lagrad.runtime.storage import digest
 from lagrad.workers.task import Tensors
+from lagrad.workers.tree import unpack
 
 _POSITION = ("step", "released", "updates", "calls", "depth", "size", "seconds", "batch_loss")
+_ROUNDING = 1.01  # as in bfloat16
+_CHEAP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,15 @@ def summarise(
     metrics = {name: value for name, value in output.row.items() if name not in _POSITION}
     floor = plan.problem.floor(ledger.depth, ledger.size) if ledger.depth else None
     bound = for_run(launch.constants, ledger.depth, ledger.size, floor, "prox" in plan.algorithm.needs)
+    warnings = [f"{ledger.lost} tasks were left out, because nobody held their data"] if ledger.lost else []
+    if blow_up := _blow_up(launch, session, output):
+        warnings.append(blow_up)
+    if (radius := plan.problem.constants.B) and (norm := float(output.x.norm())) > radius * _ROUNDING:
+        bound = None
+        warnings.append(
+            f"the output's norm is {norm:.4g}, but the gap and the bounds are for the ball of radius "
+            f"{radius:g}: end `tell` with state.setting.project(state.x)"
+        )
     return {
         "steps": ledger.steps,
         "stopped": stopped,
@@ -78,16 +90,22 @@ def summarise(
             "repeated_tasks": journal.repeated_tasks,
             "lost_tasks": ledger.lost,
         },
-        "warnings": _warnings(session, output, ledger.lost),
+        "warnings": warnings,
     }
 
 
-def _warnings(session: Session, output: Snapshot, lost: int) -> list[str]:
-    warnings = [f"{lost} tasks were left out, because nobody held their data"] if lost else []
-    losses = [(row["loss"], row["step"]) for row in session.monitor.rows if row["loss"] is not None]
-    if output.row["loss"] is not None and (finite := [pair for pair in losses if math.isfinite(pair[0])]):
-        (best, step), first, last = min(finite), finite[0][0], output.row["loss"]
-        # Far: at least doubled, and by a tenth of all that had been gained, so that noise near 0 is no alarm.
-        if not last - best <= max(abs(best), 0.1 * (first - best)):
-            warnings.append(f"the loss ended at {last:.4g}, far above its best of {best:.4g} at step {step}")
-    return warnings
+def _blow_up(launch: Launch, session: Session, output: Snapshot) -> str | None:
+    rows, evaluator, last = session.monitor.rows, session.monitor.evaluator, output.row["loss"]
+    if last is None:
+        return None
+    if len(rows) == 1 and launch.options.eval_every is None and evaluator.seconds < _CHEAP_SECONDS:
+        start = unpack(session.start)
+        rows = [evaluator.evaluate(Snapshot(start["x"], start["buffers"], {"step": 0})).row, *rows]
+    losses = [(row["loss"], row["step"]) for row in rows if row["loss"] is not None]
+    if not (finite := [pair for pair in losses if math.isfinite(pair[0])]):
+        return None
+    (best, step), first = min(finite), finite[0][0]
+    # Far: at least doubled, and by a tenth of all that had been gained, so that noise near 0 is no alarm.
+    if last - best <= max(abs(best), 0.1 * (first - best)):
+        return None
+    return f"the loss ended at {last:.4g}, far above its best of {best:.4g} at step {step}"

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from lagrad.errors import BadInput
 from lagrad.problems.sample import Sample
 
 Buffers = dict[str, Tensor]
@@ -28,6 +29,11 @@ class Constants:
     sigma_d: float | None = None  # standard deviation of one sample of grad f - grad h
     sigma_h: float | None = None  # standard deviation of one call of a helper
     F0: float | None = None  # f(x0) less the least value
+
+
+def check_constants(constants: object) -> None:
+    if not isinstance(constants, Constants):
+        raise BadInput(f"constants must be a problems.Constants, not a {type(constants).__name__}")
 
 
 class Parameter(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lagrad.errors import BadInput, check_count
-from lagrad.problems.base import Constants, Parameter, Problem
+from lagrad.problems.base import Constants, Parameter, Problem, check_constants
 from lagrad.problems.flat import check_loss
 from lagrad.problems.sample import Sample
 from lagrad.problems.tuning import suited
@@ -49,6 +49,7 @@ class Function(Problem):
         self.x0 = _starting_point(x0)
         self._loss, self._grad, self._value, self._prox = loss, grad, value, prox
         self.constants = constants or Constants()
+        check_constants(self.constants)
         if optimum is not None:
             self.constants = replace(self.constants, optimum=float(optimum))
         if prox is not None:

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lagrad.algos.base import Setting, State
+from lagrad.problems import generators
 from lagrad.problems.base import Problem
 from lagrad.problems.sample import Sample
 from lagrad.workers.pool import Pool
@@ -24,6 +25,7 @@ class CountingOracle:
         self,
         job: Job,
         problem: Problem,
+        own_generators: Sequence[generators.Generator],
         first_key: int,
         setting: Setting,
         memories: dict[int, State],
@@ -35,6 +37,7 @@ class CountingOracle:
         self.injected = 0.0
         self._job = job
         self._problem = problem
+        self._generators = own_generators
         self._first_key = first_key
         self._memories = memories
         self._pool = pool
@@ -91,6 +94,7 @@ class CountingOracle:
             self._began = time.monotonic()
         if self._problem.seeds_globals:
             sample.seed_globals(device)
+            generators.seed(self._generators, sample)
         return sample
 
     def _end(self, loss: float | None, answer: Tensor | None) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from lagrad.algos.base import Algorithm, Result, Setting, State, Task
+from lagrad.problems import generators
 from lagrad.problems.base import Problem
 from lagrad.problems.sample import key_of
 from lagrad.schedulers import Slot
@@ -40,6 +41,7 @@ class Runner:
         self._pace = pace or (self._sleep if plan.injector.slows else None)
         self._parts: dict[tuple[int, str], Problem] = {}
         self._replicas: dict[int, tuple[Problem, Problem]] = {}
+        self._generators: dict[int, list[generators.Generator]] = {}
         self._sharded = plan.problem.sharded
 
     def prepare(self) -> None:
@@ -81,8 +83,8 @@ class Runner:
             first_key = key_of(slot.machine + 1, job.turn)
         else:
             first_key = key_of(0, job.turn if slot.open else job.node)
-        setting = self._plan.setting
-        return CountingOracle(job, problem, first_key, setting, self.memories, self._pool, self._pace)
+        setting, own = self._plan.setting, self._generators.get(id(problem), ())
+        return CountingOracle(job, problem, own, first_key, setting, self.memories, self._pool, self._pace)
 
     def finish(
         self, job: Job, oracle: CountingOracle, result: Result, inputs: Tensors, weight: float | None
@@ -121,7 +123,8 @@ class Runner:
     def _open(self, slot: Slot) -> Problem:
         part = self._plan.problem.part(slot.machine, slot.oracle)
         if id(part) not in self._replicas:
-            self._replicas[id(part)] = part, part.replica(self._device)
+            self._replicas[id(part)] = part, (replica := part.replica(self._device))
+            self._generators[id(replica)] = generators.held_by(replica)
         self._parts[slot.machine, slot.oracle] = replica = self._replicas[id(part)][1]
         return replica
 

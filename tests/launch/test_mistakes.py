@@ -1,5 +1,6 @@
 """What a newcomer gets wrong, or writes in another way than the manual does."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from lagrad import algos, problems, schedulers
 from lagrad.errors import BadInput
 from lagrad.launch.cli import invoke
 from tests.algos.table import CASES
+from tests.support import noisy
 
 RUN = "run --problem echo:dim=1 --algo delayed-sgd --schedule path --steps 2 --backend inline --out a"
 RULE = "from lagrad import algos\nclass It(algos.Algorithm):\n"
@@ -118,7 +120,11 @@ def test_problems_and_injections_take_numpy_numbers():
         ({"algorithm": algos.DelayedSGD}, r"call it, as in DelayedSGD\(...\)"),
         ({"problem": problems.digits}, r"call it, as in digits\(...\)"),
         ({"problem": torch.nn.Sequential(torch.nn.ReLU())}, "instance of Problem, not Sequential"),
-        ({"problem": problems.Function([1], grad=min, constants={"L": 1})}, "a problems.Constants"),
+        ({"problem": replace(problems.mlp(), constants={"L": 1})}, "a problems.Constants"),
+        (
+            {"algorithm": "wait-and-collect", "problem": "spectrum:noise=1", "steps": None, "max_calls": 9},
+            "needs steps",
+        ),
         ({"steps": torch.ones(99, 99)}, "steps must be a whole number"),
         ({"out": True}, "out must be the path of a folder"),
     ],
@@ -128,3 +134,33 @@ def test_a_wrong_argument_gets_one_line(change, message):
     with pytest.raises(BadInput, match=message) as caught:
         lagrad.run(**given | change)
     assert "\n" not in str(caught.value)
+
+
+def test_constants_as_a_dict_are_refused_by_name():
+    with pytest.raises(BadInput, match=r"a problems\.Constants"):
+        problems.Function([1], grad=min, optimum=0, constants={"L": 1})
+
+
+def test_a_rule_that_leaves_the_ball_is_not_compared_with_the_bound():
+    Path("own.py").write_text(f"{RULE} def tell(self, state, result): state.x -= result.grad")
+    summary = lagrad.run("max-chain:depth=10", "own.py:It", "path", steps=9, backend="inline").summary
+    assert summary["lower_bound"] is None
+    assert "ball of radius 1" in summary["warnings"][-1]
+
+
+@pytest.mark.parametrize(("lr", "warned"), [(0.01, False), (1, True)])
+def test_a_run_with_no_curve_still_warns_of_a_blow_up(lr, warned):
+    result = lagrad.run(noisy(), algos.DelayedSGD(lr), "delay:tau=16", steps=99, backend="inline")
+    assert (len(result.metrics), bool(result.summary["warnings"])) == (1, warned)
+
+
+def test_a_changed_step_size_is_not_blamed_on_a_longer_run():
+    lagrad.run("echo", "delayed-sgd:lr=0.1", "path", steps=2, backend="inline", out="a")
+    with pytest.raises(BadInput, match="a different run: algorithm differs"):
+        lagrad.resume("a", algorithm="delayed-sgd:lr=0.2", steps=4)
+
+
+def test_report_says_what_it_takes_and_makes(capfd):
+    assert invoke(RUN.replace("--out a", "--out many/a").split()) == 0
+    assert invoke(["report", "many"]) == invoke(["report", "many/a", "--out", "figure.pdf"]) == 2
+    assert re.search("such as many/a\n.*name it figure.html", capfd.readouterr().err)

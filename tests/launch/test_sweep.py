@@ -240,3 +240,18 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_budget_of_steps_gives_every_arm_the_same_graph_and_a_column_for_each_field():
+    taus = {"tau": np.array([1, 4])}
+    arms = {
+        "delayed": Arm("delayed-sgd", "delay", {"lr": [0.01, 0.1]}, taus),
+        "waiting": Arm("wait-and-collect:batch=1", "delay", {"gamma": [0.01]}, taus),
+    }
+    found = lagrad.sweep(bowl(), arms, steps=40, target_loss=0.1, seeds=np.arange(2), jobs=1)
+    best = found.settings.drop_duplicates(["arm", "tau"]).sort_values(["arm", "tau"])
+    assert list(best["depth"]) == [40, 10, 40, 10]
+    assert list(best["calls"]) == [40, 40, 40, 10]
+    assert list(best["lr"][:2]) == [0.1, 0.1]
+    assert best["steps_to_target"].iloc[0] == 8  # 0.81^8 / 2 is the first loss under 0.1
+    assert found.curves["steps"].max() == 40

@@ -28,7 +28,8 @@ def sweep(file: Path, /, *, out: Path | None = None, jobs: int | None = None) ->
         settings["jobs"] = jobs
     found = sweep(**settings, progress=True)
 
-    names = [name for name in found.best if not name.endswith("_std") and name != "seeds"]
+    results = found.best.loc[:, :"depth"]  # the grids' fields follow, and the settings show them
+    names = [name for name in results if not name.endswith("_std") and name != "seeds"]
     table = Table(*(name.replace("_", " ") for name in names), box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -45,6 +46,6 @@ def _cell(value: str | float, spread: float | None, seeds: int) -> str:
     if isinstance(value, str):
         return value
     if spread is None:
-        return f"{value}/{seeds}"
+        return f"{value}/{seeds}" if isinstance(value, int) else f"{value:,.0f}"
     mean, std = (f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}" for number in (value, spread))
     return "-" if math.isnan(value) else mean if math.isnan(spread) else f"{mean} ± {std}"

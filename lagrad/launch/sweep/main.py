@@ -41,19 +41,20 @@ def sweep(
     progress: bool = False,
     **options: Any,
 ) -> Sweep:
-    """Run every point of every arm's grid with every seed, at one budget of calls or of seconds.
+    """Run every point of every arm's grid with every seed, at one budget of steps, calls or seconds.
 
     Runs go on past the target, which is only measured. One that diverges is recorded as such. `options`
-    go to `lagrad.run`, and the back end defaults to "inline" under `max_calls` and "process" under
-    `max_seconds`. Inline runs go `jobs` at a time, and all others alone, so that their timings hold.
+    go to `lagrad.run`, and the back end defaults to "process" under `max_seconds` and otherwise to
+    "inline". Inline runs go `jobs` at a time, and all others alone, so that their timings hold.
 
     `out` keeps the runs and the tables. A finished run there is reused unless its settings, code or data
     have changed. Bad input is refused before the first run starts.
     """
     budget = _given(BUDGETS, max_calls, max_seconds)
     target = _given(TARGETS, target_loss, target_accuracy, target_gap)
-    if not budget:
-        raise BadInput("a sweep needs a budget: max_calls or max_seconds")
+    if not budget and options.get("steps") is None:
+        raise BadInput("a sweep needs a budget: steps, max_calls or max_seconds")
+    budget = budget or {"steps": options["steps"]}
     check_count("jobs", jobs)
     seeds, problem = seed_list(seeds), catalog.problem(problem)
     options = {"backend": "inline" if max_seconds is None else "process", "checkpoint_seconds": 0, **options}
@@ -95,7 +96,7 @@ def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, fl
     metrics["gap"] = None if problem.constants.optimum is None else metrics.get("loss")
     if metrics.get(metric) is None:
         raise BadInput(f"the sweep would compare runs by their {metric}, which this problem does not give")
-    return Goal(BUDGETS[limit], amount, metric, level)
+    return Goal(limit.removeprefix("max_"), amount, metric, level)
 
 
 @contextmanager
@@ -142,5 +143,12 @@ def _outcome(trial: Trial, reused: bool, kept: bool) -> Outcome:
     columns = evaluations(Record(folder))
     diverged = trial.ending != "done"
     return Outcome(
-        method.arm, method.settings, trial.seed, diverged, reused, folder if kept else None, columns
+        method.arm,
+        method.settings,
+        method.fields,
+        trial.seed,
+        diverged,
+        reused,
+        folder if kept else None,
+        columns,
     )

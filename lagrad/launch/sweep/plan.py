@@ -20,7 +20,7 @@ from lagrad.schedulers import Scheduler
 T = TypeVar("T", Algorithm, Scheduler)
 
 MOST_RUNS = 100_000
-BUDGETS = {"max_calls": "calls", "max_seconds": "seconds"}
+BUDGETS = ("max_calls", "max_seconds")
 TARGETS = {"target_loss": "loss", "target_accuracy": "accuracy", "target_gap": "gap"}
 _SET_BY_THE_SWEEP = {"seed", "out", "name", "progress", *BUDGETS, *TARGETS}
 RUN_OPTIONS = [name for name in NAMES if name not in _SET_BY_THE_SWEEP]
@@ -50,6 +50,7 @@ class Candidate:
     algorithm: Algorithm
     scheduler: Scheduler
     options: Mapping[str, Any]
+    fields: Mapping[str, Any]  # the point, by the names of both grids
 
 
 def seed_list(seeds: int | Sequence[int]) -> list[int]:
@@ -97,14 +98,15 @@ def _of_arm(problem: Problem, name: str, arm: Arm, shared: Mapping[str, Any]) ->
         scheduler = catalog.scheduler(_with(arm.schedule, schedule_fields))
         options = {**shared, **arm.options}
         batch = prepare(problem, algorithm, scheduler, **options).plan.setting.scheduler.batch
-        if "max_calls" in options and options.get("eval_every") is None:
+        steps = options["max_calls"] // batch if "max_calls" in options else options.get("steps")
+        if steps is not None and "max_seconds" not in options and options.get("eval_every") is None:
             # Left to itself, a run skips evaluations when they are slow, and the cost to a target would vary.
-            options["eval_every"] = max(options["max_calls"] // batch // EVALUATIONS, 1)
+            options["eval_every"] = max(steps // EVALUATIONS, 1)
         label = " ".join(specs.with_fields("", point)[1:] for point in (fields, schedule_fields) if point)
         if label in labels:
             raise BadInput(f"its grid holds {label} twice")
         labels.add(label)
-        yield Candidate(name, label or "as given", algorithm, scheduler, options)
+        yield Candidate(name, label or "as given", algorithm, scheduler, options, fields | schedule_fields)
 
 
 def _size(grid: Mapping[str, Sequence[Any]]) -> int:

@@ -1,5 +1,6 @@
 """What a sweep found, as tables."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from lagrad.analysis.graph import Floats
 
 _CURVE_POINTS = 51
 _CANDIDATE = ["arm", "settings"]
-_COSTS = ("calls_to_target", "seconds_to_target")
+_SIZES = ("calls", "depth", "size", "seconds")
 
 
 class Goal(NamedTuple):
@@ -29,10 +30,17 @@ class Goal(NamedTuple):
         """Times this, a lower metric is a better one."""
         return -1 if self.metric == "accuracy" else 1
 
+    @property
+    def costs(self) -> dict[str, str]:
+        """The columns for what it took to reach the target, each with its axis."""
+        axes = () if self.target is None else ("calls", "seconds", self.axis)
+        return {f"{axis}_to_target": axis for axis in axes}
+
 
 class Outcome(NamedTuple):
     arm: str
     settings: str
+    fields: Mapping[str, Any]
     seed: int
     diverged: bool
     reused: bool
@@ -74,7 +82,8 @@ class Sweep:
         """Draw each arm's best curve, with the range over seeds shaded."""
         axis, _, metric, target = self.goal
         rows = self.best[_CANDIDATE].merge(self.curves)
-        arms = {f"{arm} ({settings})": one for (arm, settings), one in rows.groupby(_CANDIDATE, sort=False)}
+        lines = rows.groupby(_CANDIDATE, sort=False)
+        arms = {f"{arm} ({_rounded(settings)})": one for (arm, settings), one in lines}
         with plots.figure(path, size=(7.5, 4.2)) as [axes]:
             plots.curves(
                 axes,
@@ -89,7 +98,12 @@ class Sweep:
 
 def tabulate(outcomes: Sequence[Outcome], goal: Goal) -> Sweep:
     runs = pd.DataFrame([_row(outcome, goal) for outcome in outcomes])
-    settings = _over_seeds(runs, goal)
+    points = pd.DataFrame([{**one.fields, "arm": one.arm, "settings": one.settings} for one in outcomes])
+    points = points.drop_duplicates(_CANDIDATE)
+    runs, settings = (
+        table.merge(points, "left", _CANDIDATE, suffixes=("", "_setting"))
+        for table in (runs, _over_seeds(runs, goal))
+    )
     best = settings.drop_duplicates("arm").reset_index(drop=True)
     return Sweep(best, settings, runs, _curves(outcomes, goal), goal)
 
@@ -100,10 +114,10 @@ def _row(outcome: Outcome, goal: Goal) -> dict[str, Any]:
     diverged = outcome.diverged or not (len(values) and np.isfinite(values[-1]))
     row = {"arm": outcome.arm, "settings": outcome.settings, "seed": outcome.seed, "diverged": diverged}
     row[goal.metric] = np.nan if diverged else values[-1]
-    row |= {name: columns[name].max(initial=0) for name in ("calls", "seconds")}
+    row |= {name: columns[name].max(initial=0) for name in _SIZES}
     if goal.target is not None:
         [hits] = np.nonzero(goal.sign * values <= goal.sign * goal.target)
-        row |= {cost: columns[cost.split("_")[0]][hits[0]] if len(hits) else np.nan for cost in _COSTS}
+        row |= {cost: columns[axis][hits[0]] if len(hits) else np.nan for cost, axis in goal.costs.items()}
     return {**row, "reused": outcome.reused, "folder": outcome.folder and str(outcome.folder)}
 
 
@@ -111,8 +125,9 @@ def _over_seeds(runs: pd.DataFrame, goal: Goal) -> pd.DataFrame:
     columns = {"seeds": ("seed", "size"), "diverged": ("diverged", "sum")}
     if goal.target is not None:
         columns["reached"] = ("calls_to_target", "count")
-    for name in (goal.metric, *(_COSTS if goal.target is not None else ())):
+    for name in (goal.metric, *goal.costs):
         columns |= {name: (name, "mean"), f"{name}_std": (name, "std")}
+    columns |= {name: (name, "mean") for name in ("calls", "depth")}
     table = runs.groupby(_CANDIDATE, sort=False).agg(**columns).reset_index()
     to_target = [] if goal.target is None else [table[f"{goal.axis}_to_target"], -table["reached"]]
     keys = [goal.sign * table[goal.metric], *to_target, table["diverged"], table["arm"].factorize()[0]]
@@ -132,6 +147,14 @@ def _curves(outcomes: Sequence[Outcome], goal: Goal) -> pd.DataFrame:
     long = long.assign(**{goal.axis: np.tile(points, len(outcomes))}, value=np.concatenate(values))
     groups = long.groupby([*_CANDIDATE, goal.axis], sort=False)["value"]
     return groups.agg(mean="mean", std="std", min="min", max="max", seeds="count").reset_index()
+
+
+def _rounded(settings: str) -> str:
+    """
+    >>> _rounded("lr=0.03162277660168379 tau=32")
+    'lr=0.03162 tau=32'
+    """
+    return re.sub(r"\d+\.\d{6,}(e[+-]\d+)?", lambda number: f"{float(number[0]):.4g}", settings)
 
 
 def _as_text(cell: object) -> object:

@@ -1,0 +1,78 @@
+"""Random generators that the user's own objects hold, such as `rng = np.random.default_rng(0)`.
+
+Each worker gets a copy of one. Left alone, the copies would all draw the same numbers, whatever the seed.
+"""
+
+import functools
+import inspect
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lagrad.problems.sample import Sample
+
+Generator = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
+
+MOST_OBJECTS = 20_000
+LONGEST_CONTAINER = 100  # a longer one is data
+_LIBRARIES = {"lagrad", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
+
+
+def held_by(root: object) -> list[Generator]:
+    """Those that `root` reaches through attributes, closures, and the globals that its code names."""
+    found, met, pending = [], {id(root): root}, deque([root])
+    while pending and len(met) < MOST_OBJECTS:
+        item = pending.popleft()
+        if isinstance(item, Generator):
+            found.append(item)
+            continue
+        for part in _parts(item):
+            if id(part) not in met:
+                met[id(part)] = part
+                pending.append(part)
+    return found
+
+
+def seed(generators: Sequence[Generator], sample: Sample) -> None:
+    for place, generator in enumerate(generators):
+        word = sample.word(f"own generator {place}")
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(word).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(word)
+        else:
+            generator.seed(word)
+
+
+def _parts(item: Any) -> Iterable[object]:
+    if isinstance(item, ModuleType | torch.Tensor):
+        return ()
+    if isinstance(item, dict | list | tuple):
+        parts = item.values() if isinstance(item, dict) else item
+        return list(parts) if len(item) <= LONGEST_CONTAINER else ()
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, type):
+        return () if _is_library(item) else [*vars(item).values(), *item.__bases__]
+    if isinstance(item, FunctionType):
+        cells = [cell.cell_contents for cell in item.__closure__ or () if cell != CellType()]
+        named = () if _is_library(item) else map(item.__globals__.get, _names(item.__code__))
+        return [*cells, item.__defaults__, item.__kwdefaults__, *named]
+    if inspect.isroutine(item):
+        return [getattr(item, name, None) for name in ("__self__", "__func__")]
+    return [type(item), *(vars(item).values() if type(item).__dictoffset__ else ())]
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for nested in inner for name in _names(nested))]
+
+
+def _is_library(item: type | FunctionType) -> bool:
+    return str(item.__module__).partition(".")[0] in _LIBRARIES
