@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lagrad.algos import step_sizes
-from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, successor
 from lagrad.errors import BadInput, check_count, check_number
 from lagrad.problems.base import Constants
 from lagrad.schedulers import Delay, Intermittent, Layer, Path, Scheduler, Slot
@@ -86,7 +86,7 @@ class AcceleratedSGD(Algorithm):
         if state.collected[chain] % state.batch:
             return "held"
         settle(x, y, t, state.setting)
-        aim(state.w[chain], x, y, t + 1)
+        state.w[chain] = aim(successor(state, state.w[chain], result.grad), x, y, t + 1)
         return None
 
     def output(self, state: State) -> Tensor:

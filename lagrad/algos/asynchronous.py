@@ -19,7 +19,7 @@ class DelayAdaptiveSGD(DelayedSGD):
 
     def tell(self, state: State, result: Result) -> Verdict:
         n = state.setting.scheduler.width
-        self.descend(state, state.setting, state.x, result.grad, scale=n / max(n, result.staleness))
+        self.descend(state, result.grad, scale=n / max(n, result.staleness))
         return None
 
 
@@ -51,7 +51,7 @@ class RennalaSGD(DelayedSGD):
         state.count += 1
         if state.count != self.batch:
             return "held"
-        self.descend(state, state.setting, state.x, state.total, scale=1 / state.count)
+        self.descend(state, state.total, scale=1 / state.count)
         self.start(state)
         return None
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar, Literal, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from lagrad.problems.base import Constants, Parameter
@@ -131,6 +132,22 @@ class Algorithm:
         """The point that the run would return now. It must leave the state as it is."""
         x: Tensor = state.x
         return x
+
+
+def successor(state: State, tensor: Tensor, spare: Tensor | None = None) -> Tensor:
+    """Where to write the value that replaces `tensor`, and that nothing will change afterwards.
+
+    Tasks share such a value without a snapshot. It may take the place of `spare`, a result that is used up.
+    A subclass may change the state at any time, so for all but the built-ins this is `tensor` itself.
+    """
+    blank: Tensor = state._successor(tensor, spare) if hasattr(state, "_successor") else tensor
+    return blank
+
+
+def move(state: State, direction: Tensor, alpha: float = 1.0) -> None:
+    """x = Proj(x + alpha * direction), using up `direction`."""
+    out = successor(state, state.x, direction)
+    state.x = state.setting.project(torch.add(state.x, direction, alpha=alpha, out=out))
 
 
 def mean_gradient(oracle: Oracle, x: Tensor, calls: int) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from lagrad.algos.base import Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Oracle, Result, Setting, State, Task, Verdict, move
 from lagrad.algos.local import LocalMethod
 from lagrad.errors import BadInput, check_count, check_number
 from lagrad.schedulers import Helpers, Slot
@@ -33,7 +33,7 @@ class Helped(LocalMethod):
 
     def tell_target(self, state: State, result: Result) -> Verdict:
         assert self.lr is not None
-        state.setting.project(state.x.add_(result.grad, alpha=-self.lr))
+        move(state, result.grad, -self.lr)
         return None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lagrad.algos import step_sizes
-from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, move
 from lagrad.algos.optimizers import Descent, Optimizer, settle_optimizer
 from lagrad.errors import check_count, check_number
 from lagrad.schedulers import Async, Delay, Intermittent, Layer, Path
@@ -64,7 +64,7 @@ class LocalMethod(Algorithm):
         return Result(delta=y.sub_(task.x))
 
     def tell(self, state: State, result: Result) -> Verdict:
-        state.setting.project(state.x.add_(result.delta))
+        move(state, result.delta)
         return None
 
 
@@ -93,13 +93,13 @@ class Averaging(LocalMethod, Descent):
         return super().fitted(setting)
 
     def step(self, oracle: Oracle, y: Tensor, task: Task) -> None:
-        if self.optimizer is None:
-            super().step(oracle, y, task)
+        if isinstance(self.optimizer, Optimizer) and self.lr:
+            self.optimizer.step(oracle.memory, oracle.setting, y, oracle.grad(y), self.lr)
         else:
-            self.descend(oracle.memory, oracle.setting, y, oracle.grad(y))
+            super().step(oracle, y, task)
 
     def tell(self, state: State, result: Result) -> Verdict:
-        self.outer_step.descend(state, state.setting, state.x, result.delta, scale=-1.0)
+        self.outer_step.descend(state, result.delta, scale=-1.0)
         return None
 
 
@@ -183,19 +183,19 @@ class FedBuff(Averaging):
         return replace(super().fitted(setting), buffer=self.buffer or min(setting.scheduler.width, 10))
 
     def start(self, state: State) -> None:
-        state.total, state.count, state.weight = torch.zeros_like(state.x), 0, 0.0
+        state.total, state.count, state.weight = None, 0, 0.0
 
     def tell(self, state: State, result: Result) -> Verdict:
         assert self.buffer is not None
         weight = result.weight if "steps" in state.setting.offers else 1.0
-        state.total.add_(result.delta, alpha=weight * (1 + result.staleness) ** -0.5)
+        share = weight * (1 + result.staleness) ** -0.5
+        state.total = state.total.add_(result.delta, alpha=share) if state.count else result.delta.mul_(share)
         state.weight += weight
         state.count = (state.count + 1) % self.buffer
         if state.count:
             return "held"
-        self.outer_step.descend(state, state.setting, state.x, state.total, scale=-1 / state.weight)
-        state.total.zero_()
-        state.weight = 0.0
+        self.outer_step.descend(state, state.total, scale=-1 / state.weight)
+        self.start(state)
         return None
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from lagrad import specs
-from lagrad.algos.base import Algorithm, Setting, State
+from lagrad.algos.base import Algorithm, Setting, State, move
 from lagrad.errors import BadInput, check_choice, check_number
 from lagrad.problems.base import Parameter
 
@@ -106,12 +106,13 @@ class Optimizer:
         except (TypeError, ValueError, RuntimeError) as error:
             raise BadInput(f"cannot use the optimizer {self}: {' '.join(str(error).split())}") from None
 
-    def step(self, holder: State, layout: Sequence[Parameter], x: Tensor, grad: Tensor, lr: float) -> None:
-        """Step `x` in place, using up `grad`. The optimiser's state lives in `holder.optimizer`."""
+    def step(self, holder: State, setting: Setting, x: Tensor, grad: Tensor, lr: float) -> None:
+        """Step and project `x` in place, using up `grad`. The optimiser lives in `holder.optimizer`."""
         running = getattr(holder, "optimizer", None)
         if not isinstance(running, _Running):  # the first step, or the first after a checkpoint was loaded
-            running = holder.optimizer = _Running(self, layout, x, lr, saved=running)
+            running = holder.optimizer = _Running(self, setting.layout, x, lr, saved=running)
         running.step(x, grad)
+        setting.project(x)
 
 
 class _Running:
@@ -198,14 +199,14 @@ class Descent(Algorithm):
         if isinstance(self.optimizer, Optimizer):
             self.optimizer.rehearse(setting.layout, self.lr or 1.0)
 
-    def descend(self, holder: State, setting: Setting, x: Tensor, grad: Tensor, scale: float = 1.0) -> None:
-        """One projected step of `x` against `scale * grad`. An optimiser keeps its state in `holder`."""
+    def descend(self, state: State, grad: Tensor, scale: float = 1.0) -> None:
+        """One projected step of `state.x` against `scale * grad`, which it uses up."""
         assert self.lr is not None
         if isinstance(self.optimizer, Optimizer):
-            self.optimizer.step(holder, setting.layout, x, grad if scale == 1 else grad.mul_(scale), self.lr)
+            scaled = grad if scale == 1 else grad.mul_(scale)
+            self.optimizer.step(state, state.setting, state.x, scaled, self.lr)
         else:
-            x.add_(grad, alpha=-self.lr * scale)
-        setting.project(x)
+            move(state, grad, -self.lr * scale)
 
 
 def settle_optimizer(algorithm: Algorithm, optimizer: str, lr: str, sgd: float | None = None) -> None:

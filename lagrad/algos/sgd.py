@@ -20,7 +20,7 @@ class SGD(Descent):
         return replace(self, lr=step_sizes.required(self, "lr", lr, setting))
 
     def tell(self, state: State, result: Result) -> Verdict:
-        self.descend(state, state.setting, state.x, result.grad)
+        self.descend(state, result.grad)
         return None
 
 

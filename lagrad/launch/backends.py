@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -17,7 +17,7 @@ from lagrad.launch.hosting import (
     shared_machines,
     start_workers,
 )
-from lagrad.launch.process_state import allow_descriptors
+from lagrad.launch.process_state import allow_descriptors, usable_cores
 from lagrad.launch.torchrun import Ranks
 from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.runtime.dispatch import Dispatch
@@ -58,9 +58,9 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
     with ExitStack() as stack:
         crew = stack.enter_context(closing(new_crew(launch, size))) if size else None
         identity = launch.host_identity if keys else {}
-        hub = Hub(
-            Pool(launch.coordinator_device.type == "cuda"), identity, options.liveness_timeout, journal.event
-        )
+        pool = Pool(pinned=launch.coordinator_device.type == "cuda")
+        spare_cores = -1 if keys else usable_cores() // options.threads - size
+        hub = Hub(pool, identity, options.liveness_timeout, journal.event, own_core=spare_cores > 0)
         pacer = Pacer() if isinstance(launch.plan.setting.scheduler, Async) else None
         dispatch = Dispatch(hub, patience_of(options), journal.event, pacer)
         backend = Backend(dispatch, oracle_here=False, has_followers=keys is not None)
@@ -69,7 +69,8 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
             check_ranks = listen(launch, hub, keys, ranks, journal) if keys else lambda: None
             if crew:
                 hub.crew = crew
-                start_workers(launch, crew, contact_of(launch, local, None, identity, machines), 0)
+                contact = contact_of(launch, local, None, identity, machines)
+                start_workers(launch, crew, replace(contact, own_core=spare_cores >= 0), 0)
             _await_workers(launch, dispatch, hub, check_ranks)
             yield backend
         except BaseException as error:

@@ -1,7 +1,6 @@
 """The process-wide state that a run borrows, and gives back."""
 
 import gc
-import os
 import random
 import resource
 import signal
@@ -57,7 +56,10 @@ def borrowed(threads: int, device: torch.device) -> Iterator[None]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, within its container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def allow_descriptors(count: int) -> None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
+from lagrad.problems import factored
 from lagrad.problems.base import Buffers, Parameter
+from lagrad.problems.factored import Factors, Gradient
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -113,16 +115,19 @@ class FlatModule:
             self.module.train()
         self.buffers = FlatBuffers(self.module)
         self._parameters = list(trainable(self.module).values())
+        self._large = factored.large_weights(self.module, self._parameters, flat_dtype(model))
         self._stand_ins = [p.data for p in self._parameters]
         self._writes = any(id(p) in renormed for p in trainable(model).values())
         self._probed: set[bool] = set()
         self._recurrent = [m for m in self.module.modules() if isinstance(m, nn.RNNBase)]
 
-    def gradients(self, x: Tensor, loss_of: Callable[[nn.Module], Tensor]) -> tuple[float, Sequence[Tensor]]:
+    def gradients(
+        self, x: Tensor, loss_of: Callable[[nn.Module], Tensor]
+    ) -> tuple[float, Sequence[Gradient]]:
         """The loss at `x` in training mode, and its gradients: None for parameters that it did not use."""
         with self._at(x), torch.enable_grad():
             loss = check_loss(loss_of(self.module))
-            return loss.item(), torch.autograd.grad(loss, self._parameters, allow_unused=True)
+            return loss.item(), factored.gradients(loss, self._parameters, self._large)
 
     def hessian_times(self, x: Tensor, loss_of: Callable[[nn.Module], Tensor], vector: Tensor) -> Tensor:
         from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -137,19 +142,35 @@ class FlatModule:
                 self.add(torch.autograd.grad(slope, self._parameters, allow_unused=True), product, 1.0)
         return product
 
-    def write(self, gradients: Sequence[Tensor | None], out: Tensor) -> None:
+    def write(self, gradients: Sequence[Gradient], out: Tensor) -> None:
+        dense = []
         for place, gradient in zip(self.layout, gradients, strict=True):
+            view = place.view(out)
             if gradient is None:
-                place.view(out).zero_()
+                view.zero_()
+            elif isinstance(gradient, Factors):
+                torch.mm(gradient.slopes.t(), gradient.inputs, out=view)
             elif gradient.is_sparse:
-                place.view(out).zero_().add_(gradient)
-        self._on_dense(torch._foreach_copy_, gradients, out)
+                view.zero_().add_(gradient)
+            else:
+                dense.append((view, gradient))
+        if dense:
+            torch._foreach_copy_([view for view, _ in dense], [gradient for _, gradient in dense])
 
-    def add(self, gradients: Sequence[Tensor | None], out: Tensor, alpha: float) -> None:
+    def add(self, gradients: Sequence[Gradient], out: Tensor, alpha: float) -> None:
+        dense, products = [], []
         for place, gradient in zip(self.layout, gradients, strict=True):
-            if gradient is not None and gradient.is_sparse:
-                place.view(out).add_(gradient, alpha=alpha)
-        self._on_dense(functools.partial(torch._foreach_add_, alpha=alpha), gradients, out)
+            if isinstance(gradient, Factors):
+                # A layer's input may itself be a parameter, and `out` the point.
+                changes = torch._C._is_alias_of(gradient.inputs, out)  # type: ignore[attr-defined]
+                inputs = gradient.inputs.clone() if changes else gradient.inputs
+                products.append((place.view(out), gradient.slopes.t(), inputs))
+            elif gradient is not None:
+                dense.append((place.view(out), gradient))
+        for view, slopes, inputs in products:
+            view.addmm_(slopes, inputs, alpha=alpha)
+        if dense:
+            torch._foreach_add_(*zip(*dense, strict=True), alpha=alpha)
 
     @contextmanager
     def evaluating(self, x: Tensor) -> Iterator[nn.Module]:
@@ -164,14 +185,6 @@ class FlatModule:
         finally:
             for m in training:
                 m.training = True
-
-    def _on_dense(
-        self, operation: Callable[..., object], gradients: Sequence[Tensor | None], out: Tensor
-    ) -> None:
-        pairs = zip(self.layout, gradients, strict=True)
-        dense = [(place.view(out), g) for place, g in pairs if g is not None and not g.is_sparse]
-        if dense:
-            operation(*zip(*dense, strict=True))
 
     @contextmanager
     def _at(self, x: Tensor) -> Iterator[None]:

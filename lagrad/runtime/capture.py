@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
+from lagrad import algos
 from lagrad.algos.base import State
 from lagrad.records import Entry
 from lagrad.runtime.ledger import Grant, Ledger
@@ -54,6 +55,8 @@ def revive(
     transport.restore({machine: Packed(*memory) for machine, memory in tree["memories"].items()})
     state = State(**{**tree["state"], "setting": plan.setting})
     coordinator = Coordinator(plan, transport, state, tree["buffers"], Ledger(**tree["ledger"]), trace)
+    if type(plan.algorithm) in algos.BUILTIN:
+        state._successor = coordinator.handouts.successor
     coordinator.ready.extend(tree["ready"])
     for number, saved in tree["unreleased"].items():
         step = coordinator.unreleased[number] = Step()

@@ -7,7 +7,6 @@ from collections import deque
 
 import msgspec
 import torch
-from torch import Tensor
 
 from lagrad.errors import BadInput, RunFailed
 from lagrad.runtime.group import Group
@@ -56,9 +55,6 @@ class Collective(Transport):
         self._wishes = self._agreed = 0
         self._error: tuple[bool, str] | None = None  # whether it is bad input, and its text
         self._begin_round()
-
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        return tensor  # a job runs within `submit`
 
     def submit(self, job: Job, tensors: Tensors) -> None:
         if job.slot.machine % self._group.size != self._group.rank or self._error:

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from lagrad.errors import BadInput, RunFailed
 from lagrad.runtime.hub import PING_SECONDS, Hub, Peer
 from lagrad.runtime.messages import Failure, Forget, Memory, Message, Recall
@@ -42,6 +40,7 @@ class Dispatch(Transport):
     def __init__(self, hub: Hub, patience: Patience, log: Log, pacer: Pacer | None) -> None:
         self._pacer = pacer
         self._hub = hub
+        self.pool = hub.pool
         self._patience = patience
         self._log = log
         self._placement = Placement(hub.workers)
@@ -61,9 +60,6 @@ class Dispatch(Transport):
                 return False
             self._listen(TICK_SECONDS)
         return True
-
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        return self._hub.pool.stage(tensor)
 
     def submit(self, job: Job, tensors: Tensors) -> None:
         machine = job.slot.machine

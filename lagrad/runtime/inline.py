@@ -22,7 +22,7 @@ class Inline(Transport):
     """
 
     def __init__(self, plan: Plan, device: torch.device, workers: int, log: Log) -> None:
-        self._pool = Pool()
+        self.pool = self._pool = Pool()
         self._injector = plan.injector
         self._hardware = (plan.injector.of(Hardware) or [Hardware()])[-1]
         self._call_seconds = self._hardware.call_ms / 1e3

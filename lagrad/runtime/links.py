@@ -18,6 +18,7 @@ class Injected(Transport):
 
     def __init__(self, inner: Transport, injector: Injector) -> None:
         self._inner = inner
+        self.pool = inner.pool
         self._links = injector.of(Link)
         self._crashes = injector.of(Crash)
         self._machines: dict[int, int] = {}

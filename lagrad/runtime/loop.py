@@ -13,6 +13,7 @@ from lagrad.algos.base import Result, State
 from lagrad.errors import Diverged
 from lagrad.records import Entry, Outcome
 from lagrad.runtime import conduct
+from lagrad.runtime.handouts import Handouts
 from lagrad.runtime.ledger import Grant, Ledger
 from lagrad.runtime.mean import Mean
 from lagrad.runtime.transport import Transport
@@ -71,7 +72,8 @@ class Coordinator:
         self._trace = trace
         self._device: torch.device = state.x.device
         self._pool = Pool()
-        self._snapshots: dict[str, tuple[Tensor, int, Tensors]] = {}
+        scheduler = plan.setting.scheduler
+        self.handouts = Handouts(transport, plan.codec, scheduler.barrier and scheduler.machine_count > 1)
 
     def run(self, program: Program, supervisor: Supervisor) -> None:
         course, released = Course.GO, None
@@ -128,19 +130,10 @@ class Coordinator:
         grant.job.values, tensors = split(task)
         inputs = marked(self.buffers)  # never changed in place, so they need no snapshot
         for name, tensor in tensors.items():
-            inputs.update(self._snapshot(name, tensor))
+            inputs.update(self.handouts.of(name, tensor))
         self.ledger.sent(grant, inputs)
         self.submit(grant, inputs)
         grant.entry.coordinator = self.now() - grant.entry.granted
-
-    def _snapshot(self, name: str, tensor: Tensor) -> Tensors:
-        """One copy serves all the tasks that are granted between two releases."""
-        source, version, copies = self._snapshots.get(name) or (None, 0, {})
-        if source is not tensor or version != tensor._version:
-            parts = self.plan.codec.encode_task(name, tensor) if self.plan.codec else {name: tensor}
-            copies = {label: self.transport.snapshot(part) for label, part in parts.items()}
-            self._snapshots[name] = tensor, tensor._version, copies
-        return copies
 
     def _complete(self, number: int | None) -> int | None:
         """`number`, or with None the first step to come back, once all its results are in its mean."""
@@ -180,7 +173,7 @@ class Coordinator:
         mean, last = step.mean, step.grants[-1]
         outcome: Outcome = "idle"
         if mean.tasks:
-            self._snapshots.clear()
+            self.handouts.forget()
             buffers = take_buffers(mean.tensors) if self.buffers else None
             result = Result(**mean.values, **mean.tensors)
             result.weight, result.tasks = mean.weight, mean.tasks

@@ -9,6 +9,7 @@ from typing import Any
 import zmq
 
 from lagrad.runtime.lanes import Lane
+from lagrad.runtime.waiting import Waiter
 from lagrad.runtime.wire import HEADER_BYTES, Frames
 
 # Plain integers: arithmetic on pyzmq's enumerations costs as much as the send.
@@ -20,7 +21,7 @@ _send, _receive, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.ba
 class Socket:
     """A socket with a context of its own, so that closing it leaves no thread behind."""
 
-    def __init__(self, kind: int, liveness_seconds: float) -> None:
+    def __init__(self, kind: int, liveness_seconds: float, own_core: bool) -> None:
         self.context: zmq.Context[Any] = zmq.Context()
         self.raw = raw = self.context.socket(kind)
         # The protocol bounds what is in flight. A full queue would block, or with heartbeats abort.
@@ -36,6 +37,7 @@ class Socket:
         self._inbox: deque[list[Any]] = deque()
         self._lanes: dict[int, tuple[Lane, list[bytes]]] = {}
         self._clogged: set[Lane] = set()
+        self._waiter = Waiter(self._poll, own_core)
 
     def add_lane(self, lane: Lane, envelope: list[bytes]) -> None:
         """What comes down `lane` is received as if it had come over the socket, behind `envelope`."""
@@ -68,7 +70,7 @@ class Socket:
             if self._stirred:
                 self._take()
             timeout = 0 if inbox else math.floor(min(seconds * 1e3, 1 if self._clogged else math.inf))
-            for descriptor, _ in self._poll.poll(max(timeout, 0)):
+            for descriptor, _ in self._waiter.wait(timeout) if timeout > 0 else self._poll.poll(0):
                 if descriptor != self._signal:
                     lane, envelope = self._lanes[descriptor]
                     inbox.extend([[*envelope, header] for header in lane.receive()])

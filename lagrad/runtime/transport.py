@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lagrad.errors import RunFailed
+from lagrad.workers.pool import Pool
 from lagrad.workers.task import Job, Report, Tensors
 from lagrad.workers.tree import Packed
 
@@ -47,12 +48,15 @@ class Transport:
     A machine's jobs run in the order of submission. Arrivals of different machines come in any order.
     """
 
+    pool: Pool | None = None
+    """Memory that workers read as it is. None where a job is over before anything can change."""
+
     def now(self) -> float:
         raise NotImplementedError
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """A copy that is cheap to submit, to any number of machines."""
-        raise NotImplementedError
+        return self.pool.stage(tensor) if self.pool else tensor
 
     def submit(self, job: Job, tensors: Tensors) -> None:
         """Nobody may change `tensors` until the job has arrived."""

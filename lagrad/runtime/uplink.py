@@ -42,6 +42,7 @@ class Contact:
     crew: str = ""
     identity: dict[str, str] | None = None
     machines: list[int] | None = None
+    own_core: bool = False  # no other process of the run needs the caller's core
 
 
 class Uplink:
@@ -49,7 +50,7 @@ class Uplink:
         self.channel = Channel(pool)
         self._contact = contact
         self._lane: Lane | None = None
-        self._socket = Socket(zmq.DEALER, contact.liveness_seconds)
+        self._socket = Socket(zmq.DEALER, contact.liveness_seconds, contact.own_core)
         raw = self._socket.raw
         raw.ipv6 = "[" in contact.endpoint
         raw.reconnect_ivl = 50

@@ -35,7 +35,8 @@ class Malformed(Exception):
 
 class _Header(msgspec.Struct, array_like=True, gc=False):
     message: Message
-    tensors: list[tuple[Name, str, Shape, Count | None]]  # name, dtype, shape, and offset if it is shared
+    # Name, dtype, shape, the offset if it is shared, and whether that is in the receiver's own memory.
+    tensors: list[tuple[Name, str, Shape, Count | None, bool]]
     returned: list[Count]  # offsets of the receiver's blocks that the sender no longer reads
 
 
@@ -48,6 +49,7 @@ class Channel:
 
     A shared tensor is lent: its block is not used again until the peer's last view of it has died and a
     later message has said so. A buffer therefore has one owner at a time, and no tensor is seen half written.
+    A borrowed tensor goes back to its lender, changed or not, without a copy.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -80,16 +82,15 @@ class Channel:
         pool, frames = self._pool, [b""]
         described: list[Any] = []
         for name, tensor in tensors.items():
-            offset = None
+            offset, theirs = None, False
             if self._peer_memory is not None and tensor.numel():
-                if (offset := pool.offset_of(tensor)) is None:
-                    tensor = pool.stage(tensor)
-                    offset = pool.offset_of(tensor)
-                self._lent.setdefault(offset, []).append(tensor)  # type: ignore[arg-type]
+                offset = self._peer_memory.offset_of(tensor)
+                if not (theirs := offset is not None):
+                    offset = self._lend(tensor)
             else:
                 data = bytes_of(tensor if tensor.is_cpu and tensor.is_contiguous() else pool.stage(tensor))
                 frames += [data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES)]  # type: ignore[misc]
-            described.append((name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), offset))
+            described.append((name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), offset, theirs))
         returned = self._to_return[:]
         del self._to_return[: len(returned)]  # another thread may be appending
         frames[0] = _encode(_Header(message, described, returned))
@@ -107,9 +108,15 @@ class Channel:
         except (ValueError, LookupError, RuntimeError, OverflowError) as error:
             raise Malformed(f"{type(error).__name__}: {error}") from None
 
+    def _lend(self, tensor: Tensor) -> int:
+        while (offset := self._pool.mapping.offset_of(tensor)) is None:
+            tensor = self._pool.stage(tensor)
+        self._lent.setdefault(offset, []).append(tensor)
+        return offset
+
     def _unpack(self, header: _Header, frames: Frames) -> tuple[Message, Tensors]:
         tensors, place = {}, 1
-        for name, dtype_name, shape, offset in header.tensors:
+        for name, dtype_name, shape, offset, ours in header.tensors:
             dtype, count = _DTYPES[dtype_name], math.prod(shape)
             size = count * dtype.itemsize
             if offset is None:
@@ -117,6 +124,10 @@ class Channel:
                 tensors[name] = self._assemble(parts, shape, dtype, count)
             elif self._peer_memory is None:
                 raise ValueError("a tensor is said to be in shared memory, and there is none")
+            elif ours:
+                tensors[name] = tensor = self._lent[offset][-1]
+                if (tensor.dtype, tensor.shape) != (dtype, shape):
+                    raise ValueError("a tensor came back in another shape than it was lent in")
             else:
                 block = self._peer_memory.block(offset, size)
                 tensors[name] = lease(block, shape, dtype, count, self._to_return, offset)

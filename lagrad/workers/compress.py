@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from lagrad.workers.task import BUFFER, Tensors
 
 _PART = "/"  # a compressed tensor travels as parts named NAME/DTYPE/SIZE/PART
 _SMALLEST = 16  # numbers in a vector that is worth compressing
+_STRIDE = 61  # a prime, so that a sample meets every column of a weight
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,15 @@ class TopK(Codec):
 
     def largest(self, vector: Tensor, pool: Pool) -> Tensor:
         sizes = torch.abs(vector, out=pool.like(vector))
-        return sizes.topk(math.ceil(self.fraction * len(vector)), sorted=False).indices
+        count = math.ceil(self.fraction * len(vector))
+        sample, rank = sizes[::_STRIDE], 2 * count // _STRIDE + 8
+        if sizes.is_cpu and rank < len(sample) / 2:
+            # A sample gives a threshold that few more than `count` pass, and only those need ranking.
+            threshold = sample.topk(rank).values[-1]
+            passing = torch.from_numpy(np.flatnonzero((sizes >= threshold).numpy()))
+            if len(passing) >= count:
+                return passing[sizes[passing].topk(count, sorted=False).indices]
+        return sizes.topk(count, sorted=False).indices
 
 
 BUILTIN = (Bf16, TopK)

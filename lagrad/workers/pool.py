@@ -49,6 +49,7 @@ class Mapping:
         self.pinned = pinned
         self._whole = np.empty(0, np.uint8)
         self._blocks: dict[int, Block] = {}
+        self._offsets: dict[int, int] = {}
         weakref.finalize(self, file.close)
 
     def block(self, offset: int, size: int) -> Block:
@@ -60,9 +61,14 @@ class Mapping:
             if offset % ALIGNMENT or not 0 <= offset <= len(self._whole) - size:
                 raise ValueError(f"no block of {size} bytes at {offset}")
             block = self._blocks[offset] = Block(offset, self._whole[offset : offset + size])
+            self._offsets[block.memory.ctypes.data] = offset
             if self.pinned and size >= mmap.PAGESIZE:
                 _pin(block.memory)
         return block
+
+    def offset_of(self, tensor: Tensor) -> int | None:
+        """Where a peer finds `tensor`, if it lies at the start of one of these blocks."""
+        return self._offsets.get(tensor.data_ptr()) if tensor.is_contiguous() else None
 
 
 class Pool:
@@ -71,7 +77,6 @@ class Pool:
     def __init__(self, pinned: bool = False) -> None:
         self.mapping = Mapping(_nameless_file(), pinned)
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
-        self._offsets: dict[int, int] = {}
         self._end = 0
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
@@ -94,19 +99,13 @@ class Pool:
         """A copy in shared memory, from any device."""
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
-    def offset_of(self, tensor: Tensor) -> int | None:
-        """Where a peer finds `tensor`, if it lies at the start of one of this pool's blocks."""
-        return self._offsets.get(tensor.data_ptr()) if tensor.is_contiguous() else None
-
     def _grow(self, size: int) -> Block:
         offset = self._end + -self._end % (mmap.PAGESIZE if size >= mmap.PAGESIZE else ALIGNMENT)
         self._end = offset + size
         file = self.mapping.file.fileno()
         if self._end > os.fstat(file).st_size:
             os.ftruncate(file, max(2 * self._end, 1 << 20))  # pages cost nothing until they are touched
-        block = self.mapping.block(offset, size)
-        self._offsets[block.memory.ctypes.data] = offset
-        return block
+        return self.mapping.block(offset, size)
 
 
 def capacity(size: int) -> int:

@@ -134,7 +134,7 @@ class Runner:
         taken = {tensor.untyped_storage().data_ptr() for tensor in kept}
         for name, tensor in outputs.items():
             address = tensor.data_ptr()
-            if address in taken or self._pool.offset_of(tensor) is None:
+            if address in taken or self._pool.mapping.offset_of(tensor) is None:
                 outputs[name] = self._pool.copy(tensor)
             taken.add(address)
 

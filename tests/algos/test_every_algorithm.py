@@ -1,7 +1,11 @@
+import copy
+
 import pytest
+import torch
 
 import lagrad
 from lagrad import algos, specs
+from lagrad.runtime.inline import Inline
 from tests.algos.table import CASES
 
 
@@ -34,3 +38,38 @@ def test_the_seed_alone_decides_the_bits(case):
 def test_its_spec_builds_it_again(case):
     spec = specs.describe(case.algorithm)
     assert specs.build("algorithm", spec, algos.BUILTIN, algos.Algorithm) == case.algorithm
+
+
+@each(CASES)
+def test_a_built_in_shares_its_points_and_still_equals_a_subclass_whose_tasks_get_copies(case, monkeypatch):
+    submit, receive, out = Inline.submit, Inline.receive, {}
+
+    def watched_submit(self, job, tensors):
+        out[job.task] = [(tensor, tensor.clone()) for tensor in tensors.values()]
+        submit(self, job, tensors)
+
+    def watched_receive(self, until):
+        arrival = receive(self, until)
+        assert all(torch.equal(*pair) for pair in out.pop(arrival.report.task))
+        return arrival
+
+    monkeypatch.setattr(Inline, "submit", watched_submit)
+    monkeypatch.setattr(Inline, "receive", watched_receive)
+    subclassed = copy.copy(case.algorithm)
+    object.__setattr__(subclassed, "__class__", type("Own", (type(case.algorithm),), {}))
+    copied = run(case._replace(algorithm=subclassed), backend="inline")
+    assert run(case, backend="inline").summary["digest"] == copied.summary["digest"]
+
+
+def test_a_subclass_may_change_x_in_place_while_tasks_are_out():
+    class Decaying(algos.DelayedSGD):
+        def tell(self, state, result):
+            x = state.x.mul_(0.5)
+            super().tell(state, result)
+            x.add_(1)
+
+    points = [1.0]
+    for t in range(12):
+        points.append(points[-1] / 2 - 0.25 * points[max(t - 2, 0)] / 2 + 1)
+    result = lagrad.run("echo:dim=1", Decaying(0.25), "delay:tau=3", steps=12, workers=1, inject="slow:ms=2")
+    assert float(result.x) == pytest.approx(points[-1])

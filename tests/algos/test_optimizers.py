@@ -103,12 +103,13 @@ def test_delayed_momentum_steps_on_stale_gradients():
 def test_an_optimiser_rebuilt_from_its_saved_state_gives_the_same_bits(recipe, dtype):
     channels_last = Parameter("conv.weight", 0, (7, 5, 3, 3), (45, 1, 15, 5))
     layout = [channels_last, Parameter("conv.bias", 315, (7,), (1,))]
+    setting = algos.Setting(Path(), None, 0, problems.Constants(), tuple(layout), frozenset())
     gradients = torch.randn(9, 322, generator=torch.Generator().manual_seed(0)).to(dtype)
 
     def final(reload):
         x, holder = torch.ones(322, dtype=dtype), State()
         for grad in gradients:
-            recipe.step(holder, layout, x, grad.clone(), 0.05)
+            recipe.step(holder, setting, x, grad.clone(), 0.05)
             if reload:
                 saved = copy.deepcopy(holder.optimizer.state_dict())
                 x, holder = (

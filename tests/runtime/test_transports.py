@@ -98,6 +98,21 @@ def test_a_lent_block_is_used_again_only_after_the_peers_last_view_has_died():
     assert len(addresses) <= 2
 
 
+def test_a_borrowed_tensor_goes_back_without_a_copy_and_stays_whole_while_either_side_has_it():
+    ours, theirs = channels(shared=True)
+
+    def round_trip(value):
+        borrowed = ours.unpack(theirs.pack(Ping(), {"t": torch.full((100,), value)}))[1]["t"]
+        back = theirs.unpack(ours.pack(Ping(), {"t": borrowed.neg_()}))[1]["t"]
+        borrowed[0] = 0.5
+        return back
+
+    kept = round_trip(-1.0)
+    addresses = {round_trip(float(value)).data_ptr() for value in range(50)}
+    assert kept.tolist() == [0.5] + [1.0] * 99
+    assert len(addresses) <= 2
+
+
 def test_headers_larger_than_a_pipe_cross_it_whole_in_both_directions():
     @dataclass(frozen=True)
     class Wordy(Algorithm):

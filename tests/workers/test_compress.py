@@ -1,9 +1,14 @@
+import math
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import lagrad
 from lagrad import algos, problems
 from lagrad.schedulers import Intermittent, Path
+from lagrad.workers.pool import Pool
 from tests.algos.table import CASES
 from tests.support import noisy
 
@@ -64,3 +69,14 @@ def test_every_algorithm_runs_compressed_near_its_exact_result(case, monkeypatch
     exact, rounded = summary(), summary(compress="bf16")
     assert summary(compress="top-k:fraction=1")["digest"] == exact["digest"] != rounded["digest"]
     assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.05, abs=0.005)
+
+
+@given(st.integers(16, 30_000), st.floats(0.001, 1), st.sampled_from(["dense", "sparse", "striped", "tied"]))
+def test_top_k_takes_the_largest_entries_of_any_vector(size, fraction, kind):
+    vector = torch.randn(size, generator=torch.Generator().manual_seed(size))
+    if kind == "striped":  # just the entries that a sample sees are large
+        vector[:: lagrad.compress._STRIDE] *= 100
+    vector = {"sparse": vector * (vector > 3), "tied": vector.round()}.get(kind, vector)
+    taken, count = lagrad.compress.TopK(fraction).largest(vector, Pool()), math.ceil(fraction * size)
+    assert len(taken.unique()) == count
+    assert torch.equal(vector[taken].abs().sort().values, vector.abs().sort().values[-count:])

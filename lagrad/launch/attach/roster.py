@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import Tensor
-
 from lagrad.errors import RunFailed
 from lagrad.launch.options import Options
 from lagrad.runtime.dispatch import TICK_SECONDS
@@ -29,6 +27,7 @@ class Roster(Transport):
         self.wishes: set[str] = set()
         self.on_metrics: Callable[[dict[str, float]], None] = lambda metrics: None
         self._hub = hub
+        self.pool = hub.pool
         self._size = size
         self._options = options
         self._log = log
@@ -52,9 +51,6 @@ class Roster(Transport):
                 seconds = self._options.wait_timeout
                 raise RunFailed(f"rank {missing[0]} did not join within wait_timeout ({seconds:g} s)")
             self._listen()
-
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        return self._hub.pool.stage(tensor)
 
     def submit(self, job: Job, tensors: Tensors) -> None:
         rank = job.slot.machine

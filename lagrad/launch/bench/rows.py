@@ -56,16 +56,20 @@ class Bench:
         self,
         stamps_of: Callable[[int], list[float]],
         each: int = 1,
-        least: int = LEAST_STEPS,
+        turn: int = 1,
+        least: int = 0,
         share: float = 1,
     ) -> Side:
-        """`each` times the rate of `stamps_of(steps)`. Two short trials find the steps for a measurement."""
+        """`each` times the rate of `stamps_of(steps)`, where `turn` steps can be under way at once.
+
+        Two short trials find the steps for a measurement, which are `least` for each second of it or more.
+        """
 
         def lasting(seconds: float, rate: float) -> float:
-            return rate_of(stamps_of(max(round(share * seconds * rate), least)))
+            return rate_of(stamps_of(max(round(share * seconds * rate), LEAST_STEPS * turn)), turn)
 
-        guess = lasting(self.seconds / 5, rate_of(stamps_of(least)))
-        return lambda: each * lasting(self.seconds, guess)
+        guess = lasting(self.seconds / 5, lasting(0, 0))
+        return lambda: each * lasting(self.seconds, max(guess, least))
 
 
 @dataclass(frozen=True)
@@ -137,14 +141,19 @@ def measure(row: Row, bench: Bench) -> Measured:
     return Measured(*heading, ours, theirs, ratio, met, sides.note)
 
 
-def rate_of(stamps: list[float]) -> float:
+def rate_of(stamps: list[float], turn: int = 1) -> float:
     """Steps a second, from the times at which they ended, after the warm-up.
+
+    Steps that are under way together end in bursts, so only whole turns count.
 
     >>> rate_of([5.0, 9.0, 9.5, 10.0, 10.5, 11.0])
     2.0
+    >>> rate_of([1.0, 1.0, 2.0, 2.0, 3.0, 3.0, 4.0, 4.0, 5.0, 5.0], turn=2)
+    2.0
     """
     counted = stamps[int(len(stamps) * WARM_UP) :]
-    return (len(counted) - 1) / (counted[-1] - counted[0])
+    steps = (len(counted) - 1) // turn * turn
+    return steps / (counted[steps] - counted[0])
 
 
 @contextmanager

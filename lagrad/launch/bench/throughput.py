@@ -20,6 +20,7 @@ from lagrad.launch.bench.team import Place, Team
 WORKERS = 2
 K = 8
 STARTED_WORKERS = 8
+SETTLED_STEPS = 100  # the first use of a 47 MB block takes twenty steps' time, and belongs in the warm-up
 MLP = "mlp:batch_size=32"
 ECHOES = {"small": 112, "medium": 669_706, "large": 11_689_512}
 DDP = "DistributedDataParallel"
@@ -31,11 +32,11 @@ _RPC_TRANSPORTS = {"shared memory": None, "TCP": ["uv"]}
 def peer_rate(
     bench: Bench, team: Team, peer: Callable[..., peers.Trained], *given: Any, each: int = 1
 ) -> Side:
-    return bench.rate(lambda steps: team.call(peer, *given, steps)[0].stamps, each)
+    return bench.rate(lambda steps: team.call(peer, *given, steps)[0].stamps, each, least=SETTLED_STEPS)
 
 
 def own_rate(bench: Bench, *pieces: Any, each: int = 1, **options: Any) -> Side:
-    return bench.rate(lambda steps: release_times(*pieces, steps=steps, **options), each)
+    return bench.rate(lambda steps: release_times(*pieces, steps=steps, **options), each, least=SETTLED_STEPS)
 
 
 @contextmanager

@@ -1,0 +1,43 @@
+"""The tensors that tasks carry, which must not change while a task is out."""
+
+from torch import Tensor
+
+from lagrad.runtime.transport import Transport
+from lagrad.workers.compress import Codec
+from lagrad.workers.task import Tensors
+
+_FINAL = "_lagrad_final"
+
+
+class Handouts:
+    """A value that may yet change is copied, once for all the tasks between two releases."""
+
+    def __init__(self, transport: Transport, codec: Codec | None, barrier: bool) -> None:
+        self._transport = transport
+        self._codec = codec
+        self._barrier = barrier
+        self._copies: dict[str, tuple[Tensor, int, Tensors]] = {}
+
+    def of(self, name: str, tensor: Tensor) -> Tensors:
+        source, version, copies = self._copies.get(name) or (None, 0, {})
+        if source is not tensor or version != tensor._version:
+            parts = self._codec.encode_task(name, tensor) if self._codec else {name: tensor}
+            copies = {
+                label: part if hasattr(part, _FINAL) else self._transport.snapshot(part)
+                for label, part in parts.items()
+            }
+            self._copies[name] = tensor, tensor._version, copies
+        return copies
+
+    def forget(self) -> None:
+        self._copies.clear()
+
+    def successor(self, tensor: Tensor, spare: Tensor | None) -> Tensor:
+        """See `algos.base.successor`."""
+        pool = self._transport.pool
+        if pool is None or not tensor.is_cpu:
+            return tensor
+        # A result lies in its worker's memory, which suits only if that worker alone gets the next task.
+        blank = pool.like(tensor) if spare is None or self._barrier else spare
+        setattr(blank, _FINAL, True)
+        return blank

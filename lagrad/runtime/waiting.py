@@ -1,0 +1,32 @@
+"""Wait for a message without going to sleep, where that pays."""
+
+import os
+import select
+import time
+
+SHORT_SECONDS = 0.005
+CROWDED_SECONDS = 0.001  # a longer gap between two looks means that something else wants this core
+RETREAT = 20  # times such a gap, so that on a busy host staying awake costs a twentieth at most
+
+
+class Waiter:
+    """A core that sleeps takes 0.1 ms to wake. So while waits are short and the core is free, stay awake."""
+
+    def __init__(self, poll: "select.poll", own_core: bool) -> None:
+        self._poll = poll
+        self._short = True  # whether the last wait was
+        self._crowded_until = 0.0 if own_core else float("inf")
+
+    def wait(self, milliseconds: int) -> list[tuple[int, int]]:
+        began = now = time.monotonic()
+        awake_until = began + min(SHORT_SECONDS, milliseconds / 1e3) * self._short
+        while self._crowded_until < now < awake_until:
+            if ready := self._poll.poll(0):
+                return ready
+            os.sched_yield()
+            before, now = now, time.monotonic()
+            if now - before > CROWDED_SECONDS:
+                self._crowded_until = now + RETREAT * min(now - before, SHORT_SECONDS)
+        ready = self._poll.poll(max(int(milliseconds - (now - began) * 1e3), 0))
+        self._short = bool(ready) and time.monotonic() - began < SHORT_SECONDS
+        return ready
