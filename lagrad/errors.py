@@ -8,6 +8,7 @@ import textwrap
 import traceback
 from collections.abc import Collection
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 
@@ -32,6 +33,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)
         self.signal = signal
+
+    @staticmethod
+    def by(number: int, detail: str = "") -> "Interrupted":
+        return Interrupted(number, f"stopped by {Signals(number).name}{detail}")
 
 
 def unknown(kind: str, name: object, choices: Collection[str]) -> BadInput:

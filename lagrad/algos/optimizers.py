@@ -98,13 +98,20 @@ class Optimizer:
 
     def rehearse(self, layout: Sequence[Parameter], lr: float) -> None:
         """Take a step on a miniature of the model, so that a bad recipe is refused before the run starts."""
-        ones = [(1,) * len(parameter.shape) for parameter in layout]
-        miniature = [Parameter(p.name, i, ones[i], ones[i]) for i, p in enumerate(layout)]
-        x = torch.ones(len(layout))
         try:
-            _Running(self, miniature, x, lr, saved=None).step(x, x.clone())
+            self._miniature(layout, lr).step(*torch.ones(2, len(layout)))
         except (TypeError, ValueError, RuntimeError) as error:
             raise BadInput(f"cannot use the optimizer {self}: {' '.join(str(error).split())}") from None
+
+    def schedule_settings(self, layout: Sequence[Parameter]) -> str:
+        """Those that a checkpoint would restore, such as `T_max`, over whatever `schedule` says by then."""
+        schedule = self._miniature(layout, 1.0).schedule
+        return f"{type(schedule).__name__} {_settings_in(schedule.state_dict())}" if schedule else ""
+
+    def _miniature(self, layout: Sequence[Parameter], lr: float) -> "_Running":
+        ones = [(1,) * len(parameter.shape) for parameter in layout]
+        miniature = [Parameter(p.name, i, ones[i], ones[i]) for i, p in enumerate(layout)]
+        return _Running(self, miniature, torch.ones(len(layout)), lr, saved=None)
 
     def step(self, holder: State, setting: Setting, x: Tensor, grad: Tensor, lr: float) -> None:
         """Step and project `x` in place, using up `grad`. The optimiser lives in `holder.optimizer`."""
@@ -113,6 +120,16 @@ class Optimizer:
             running = holder.optimizer = _Running(self, setting.layout, x, lr, saved=running)
         running.step(x, grad)
         setting.project(x)
+
+
+def _settings_in(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        named = {str(key): value for key, value in state.items()}
+        kept = sorted(key for key in named if key in ("_schedulers", "_milestones") or key[:1] != "_")
+        return {key: _settings_in(named[key]) for key in kept}
+    if isinstance(state, list | tuple):
+        return list(map(_settings_in, state))
+    return state if isinstance(state, int | float | str) else None
 
 
 class _Running:
@@ -127,7 +144,7 @@ class _Running:
         saved: dict[str, Any] | None,
     ) -> None:
         self.layout, self.clip = layout, recipe.clip
-        self.parameters = [parameter.view(x).detach() for parameter in layout]
+        self.parameters = [parameter.view(x).data for parameter in layout]  # later steps leave no mark on x
         options = recipe.options | {"lr": lr}
         if recipe.kind in _FUSED and x.is_floating_point() and "foreach" not in options:
             options.setdefault("fused", True)  # one pass over the parameters in place of seven

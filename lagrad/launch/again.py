@@ -35,9 +35,9 @@ def resume(
     began, record = time.monotonic(), Record(folder)
     if "out" in options:
         raise BadInput("a resumed run goes on in its own folder: leave out `out`")
-    launch = rebuild(record.settings, problem, algorithm, {"out": folder, **options})
+    launch = rebuild(record.settings, problem, algorithm, {"out": folder, **options, "resume": True})
     launch.options.check_ending()
-    return execute(launch, began, resuming=True)
+    return execute(launch, began)
 
 
 def replay(
@@ -52,7 +52,7 @@ def replay(
     """
     began, record = time.monotonic(), Record(folder)
     recorded, settings = Recorded(record), record.settings
-    if changed := sorted({"steps", "callback", *_ENDINGS} & options.keys()):
+    if changed := sorted({"steps", "callback", "resume", *_ENDINGS} & options.keys()):
         raise BadInput(f"a replay ends where its run did: leave out {changed[0]}")
     alone = dict.fromkeys([*_ENDINGS, "inject", "workers", "listen", "local_workers", "machines", "name"])
     launch = rebuild(settings, problem, algorithm, {**alone, "checkpoint_seconds": 0, **options})

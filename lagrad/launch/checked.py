@@ -13,12 +13,14 @@ import zmq
 
 import lagrad
 from lagrad import specs
-from lagrad.algos import Algorithm
+from lagrad.algos import Algorithm, Optimizer
 from lagrad.errors import BadInput, check_choice
 from lagrad.launch import torchrun
 from lagrad.launch.options import Options
 from lagrad.records import Settings
 from lagrad.workers.runner import Plan
+
+STEP_SIZES = "step-size schedule"
 
 _RECORDED_OPTIONS = (
     *("max_calls", "max_seconds", "target_loss", "target_accuracy", "target_gap", "eval_every"),
@@ -58,10 +60,13 @@ class Launch:
         plan = self.plan
         # Rounded, because a constant that was computed from the data may differ in its last bits.
         constants = [f"{name}={value:.4g}" for name, value in self.constants.items() if name != "optimum"]
+        recipes = [field for field in vars(plan.algorithm).values() if isinstance(field, Optimizer)]
+        schedules = [recipe.schedule_settings(plan.setting.layout) for recipe in recipes if recipe.schedule]
         return {
             **plan.problem.identity(),
             "constants": ", ".join(constants),
             "algorithm": specs.describe(plan.algorithm, file=False),
+            **({STEP_SIZES: "; ".join(schedules)} if schedules else {}),
             "schedule": specs.describe(plan.setting.scheduler, file=False),
             "seed": str(plan.setting.seed),
             "compression": specs.describe(plan.codec) if plan.codec else "none",

@@ -65,7 +65,7 @@ def main() -> None:
 
 
 def _terminate(number: int, _frame: object) -> None:
-    raise Interrupted(number, "stopped by SIGTERM")
+    raise Interrupted.by(number)
 
 
 def _complain(message: str, status: int) -> int:

@@ -1,6 +1,5 @@
 """A host's share of a run on the process back end: its workers, and a follower's wait for the result."""
 
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -158,4 +157,4 @@ def _await_finish(uplink: Uplink, crew: Crew, grace_seconds: float) -> Packed:
             elif isinstance(message, Finish):
                 raise RunFailed(f"the coordinator ended the run: {message.error}")
             crew.deaths()
-    raise Interrupted(caught[0][0], f"stopped by {signal.Signals(caught[0][0]).name}")
+    raise Interrupted.by(caught[0][0])

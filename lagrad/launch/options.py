@@ -52,6 +52,8 @@ class Options:
     """bf16 or top-k:fraction=0.01, with error feedback."""
     out: str | Path | None = None
     """The run folder."""
+    resume: bool = False
+    """If the folder holds this run, go on from its last checkpoint."""
     name: str | None = None
     """The run's name in reports. By default the folder's."""
     progress: bool = False
@@ -95,6 +97,8 @@ class Options:
             raise BadInput(f"target_loss must be a finite number, not {self.target_loss!r}")
         if self.out is not None and not isinstance(self.out, str | PathLike):
             raise BadInput(f"out must be the path of a folder, not {shown(self.out)}")
+        if not isinstance(self.resume, bool):
+            raise BadInput(f"resume must be True or False, not {shown(self.resume)}: give the folder as out")
         check_choice("backend", self.backend, BACKENDS)
         check_choice("on_lost_data", self.on_lost_data, ("fail", "continue"))
         if self.callback is not None and not callable(self.callback):

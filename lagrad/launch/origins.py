@@ -8,7 +8,7 @@ import torch
 from lagrad import records, specs
 from lagrad.errors import BadInput
 from lagrad.launch import torchrun
-from lagrad.launch.checked import Launch
+from lagrad.launch.checked import STEP_SIZES, Launch
 from lagrad.launch.sessions import Origin
 from lagrad.records import Record
 from lagrad.runtime import storage
@@ -22,9 +22,9 @@ def fresh(launch: Launch) -> Origin:
     return Origin(pack({"x": problem.initial(), "buffers": problem.read_buffers()}))
 
 
-def open_folder(launch: Launch, path: Path, resuming: bool, origin: Origin | None) -> tuple[Folder, Origin]:
+def open_folder(launch: Launch, path: Path, origin: Origin | None) -> tuple[Folder, Origin]:
     """A job that torchrun or SLURM has started again takes up the run that it finds in its folder."""
-    resuming = resuming or (torchrun.is_restart() and (path / records.SETTINGS).exists())
+    resuming = (launch.options.resume or torchrun.is_restart()) and (path / records.SETTINGS).exists()
     if resuming:
         record = Record(path)
         check_same(launch, record)
@@ -46,7 +46,13 @@ def open_folder(launch: Launch, path: Path, resuming: bool, origin: Origin | Non
 
 def check_same(launch: Launch, record: Record) -> None:
     recorded = record.settings
-    reason = difference(recorded.identity, launch.identity, "the run", "this one")
+    # Not every folder of format 1 records this fact.
+    facts = {
+        fact: text
+        for fact, text in launch.identity.items()
+        if fact != STEP_SIZES or fact in recorded.identity
+    }
+    reason = difference(recorded.identity, facts, "the run", "this one")
     given_alike = specs.describe(launch.given_algorithm) == recorded.algorithm_spec
     if reason and reason.startswith("algorithm") and given_alike and launch.options.steps != recorded.steps:
         raise BadInput(f"{record.folder} cannot be extended, as its settings depend on its length: {reason}")

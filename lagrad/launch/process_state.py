@@ -1,6 +1,7 @@
 """The process-wide state that a run borrows, and gives back."""
 
 import gc
+import os
 import random
 import resource
 import signal
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,23 +73,30 @@ def allow_descriptors(count: int) -> None:
 
 
 @contextmanager
-def signals_to(handler: Callable[[int], None]) -> Iterator[None]:
+def signals_to(handler: Callable[[int], None], *, unless_handled: bool = False) -> Iterator[None]:
     """Hand the first SIGINT or SIGTERM to `handler`. A second Ctrl-C raises at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     seen: list[int] = []
+    pid = os.getpid()
 
     def handle(number: int, _frame: object) -> None:
-        if not seen:
+        if os.getpid() != pid:  # a child that the user's code forked meanwhile
+            signal.signal(number, before[number])
+            signal.raise_signal(number)
+        elif not seen:
             handler(number)
         elif number == signal.SIGINT:
             raise Interrupted(number, "stopped by a second signal")
         seen.append(number)
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    taken = [number for number in usual if not unless_handled or signal.getsignal(number) is usual[number]]
+    before: dict[int, Any] = {number: signal.signal(number, handle) for number in taken}
     try:
         yield
     finally:
         for number, previous in before.items():
-            signal.signal(number, previous)
+            if signal.getsignal(number) is handle:
+                signal.signal(number, previous)

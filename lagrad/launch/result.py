@@ -54,7 +54,9 @@ def summarise(
     metrics = {name: value for name, value in output.row.items() if name not in _POSITION}
     floor = plan.problem.floor(ledger.depth, ledger.size) if ledger.depth else None
     bound = for_run(launch.constants, ledger.depth, ledger.size, floor, "prox" in plan.algorithm.needs)
-    warnings = [f"{ledger.lost} tasks were left out, because nobody held their data"] if ledger.lost else []
+    warnings = list(session.warnings)
+    if ledger.lost:
+        warnings.append(f"{ledger.lost} tasks were left out, because nobody held their data")
     if blow_up := _blow_up(launch, session, output):
         warnings.append(blow_up)
     if (radius := plan.problem.constants.B) and (norm := float(output.x.norm())) > radius * _ROUNDING:

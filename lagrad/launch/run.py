@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, Protocol
 
 from lagrad.algos import Algorithm
-from lagrad.errors import Diverged, RunFailed
+from lagrad.errors import Diverged, Interrupted, RunFailed
 from lagrad.launch import allreduce, backends, hosting, origins, torchrun
 from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
@@ -63,7 +63,7 @@ def run(
     - when to stop: `steps`, `max_calls`, `max_seconds`, `target_loss`, `target_accuracy`, `target_gap`,
       or a `callback` that sees the metrics every `eval_every` steps;
     - where: `workers`, `backend`, `device`, `threads`, and `listen` for workers on other hosts;
-    - what else: `seed`, `inject`, `compress`, `out` for a run folder, `progress`.
+    - what else: `seed`, `inject`, `compress`, `out` for a run folder, `resume`, `progress`.
 
     An imposed schedule gives the same bits for any number of workers, any delay and any lost worker.
     Under torchrun every rank calls this and gets the result. It raises `BadInput` before any worker
@@ -79,7 +79,7 @@ def run(
 
 
 @torchrun.ending_with_agent()
-def execute(launch: Launch, began: float, *, resuming: bool = False, origin: Origin | None = None) -> Result:
+def execute(launch: Launch, began: float, *, origin: Origin | None = None) -> Result:
     """Play this process's part in a run: a new one, one that starts from `origin`, or the rest of one."""
     options = launch.options
     if torchrun.is_follower() and options.backend == "inline":
@@ -92,7 +92,7 @@ def execute(launch: Launch, began: float, *, resuming: bool = False, origin: Ori
     with borrowed(options.threads, device), ExitStack() as stack:
         journal = Journal()
         if launch.options.out is not None:
-            journal, origin = origins.open_folder(launch, Path(launch.options.out), resuming, origin)
+            journal, origin = origins.open_folder(launch, Path(launch.options.out), origin)
             stack.enter_context(closing(journal))
         origin = origin or origins.fresh(launch)
         try:
@@ -109,10 +109,21 @@ def execute(launch: Launch, began: float, *, resuming: bool = False, origin: Ori
         except OSError as error:
             if not isinstance(journal, Folder):
                 raise
-            raise RunFailed(
-                f"{error}; `lagrad resume {journal.folder}` goes on from the last checkpoint"
-            ) from error
+            raise RunFailed(f"{error}{_how_to_go_on(launch)}") from error
+        except Interrupted as error:
+            raise Interrupted(error.signal, f"{error}{_how_to_go_on(launch)}") from None
         return result
+
+
+def _how_to_go_on(launch: Launch) -> str:
+    if launch.options.out is None:
+        return ""
+    command = (
+        f"`lagrad resume {launch.options.out}`"
+        if launch.plan.problem.spec
+        else "the same call with resume=True"
+    )
+    return f"; {command} goes on from the last checkpoint"
 
 
 def _backend(launch: Launch, journal: Journal, origin: Origin) -> AbstractContextManager[Backend]:

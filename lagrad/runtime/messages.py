@@ -95,7 +95,7 @@ class Finish(msgspec.Struct, array_like=True, tag=13):
 class Wish(msgspec.Struct, array_like=True, tag=30):
     """From a worker that runs the user's own loop, and so decides for itself when it has done."""
 
-    kind: Literal["leave", "stop", "checkpoint", "log", "hang up"]
+    kind: Literal["leave", "stop", "signal", "checkpoint", "log", "hang up"]
     metrics: dict[Text, float] = {}
 
 

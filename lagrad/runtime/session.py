@@ -1,10 +1,9 @@
 """A run from its first task to its last: stopping, checkpoints, signals and going back after a loss."""
 
 import math
-import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +55,7 @@ class Session:
     fallback: Packed | Path | None = None  # where the run goes back to; None is the start
     signal: int = 0
     stopped: str | None = None
+    warnings: list[str] = field(default_factory=list)  # for the summary
 
     def __post_init__(self) -> None:
         self.deadline = self.limits.seconds
@@ -174,8 +174,6 @@ class Session:
         return revive(tree, self.plan, self.transport, self.journal.trace)
 
     def _interruption(self, number: int) -> Interrupted:
-        message = f"stopped by {signal.Signals(number).name} at step {self.coordinator.ledger.steps}"
-        self.journal.event("interrupted", signal=number, step=self.coordinator.ledger.steps)
-        if self.journal.folder:
-            message += f"; `lagrad resume {self.journal.folder}` goes on from the last checkpoint"
-        return Interrupted(number, message)
+        step = self.coordinator.ledger.steps
+        self.journal.event("interrupted", signal=number, step=step)
+        return Interrupted.by(number, f" at step {step}")

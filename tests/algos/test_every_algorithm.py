@@ -61,6 +61,13 @@ def test_a_built_in_shares_its_points_and_still_equals_a_subclass_whose_tasks_ge
     assert run(case, backend="inline").summary["digest"] == copied.summary["digest"]
 
 
+@pytest.mark.parametrize("backend", ["inline", "process"])
+def test_a_lone_machine_gets_its_own_result_back_as_the_next_point(backend):
+    algorithm, x = algos.LocalSGD(0.5, optimizer="sgd"), 0.75**6
+    result = lagrad.run("echo:dim=1", algorithm, "intermittent:machines=1,k=2", steps=3, backend=backend)
+    assert float(result.x) == pytest.approx(x)
+
+
 def test_a_subclass_may_change_x_in_place_while_tasks_are_out():
     class Decaying(algos.DelayedSGD):
         def tell(self, state, result):

@@ -1,4 +1,5 @@
 import copy
+import json
 import subprocess
 import sys
 from functools import partial
@@ -199,3 +200,21 @@ for algorithm in algos.MinibatchSGD(0.1), algos.LocalSGD(0.1):
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_resume_refuses_another_step_size_schedule_and_takes_the_same_one(tmp_path):
+    def go(steps, period, out=tmp_path):
+        recipe = Optimizer(
+            "sgd", schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, period)
+        )
+        algorithm = DelayedSGD(0.1, optimizer=recipe)
+        return lagrad.run("echo", algorithm, "path", steps=steps, backend="inline", out=out, resume=True)
+
+    go(10, period=20)
+    with pytest.raises(BadInput, match=r"step-size schedule differs.*'T_max': 20.*'T_max': 40"):
+        go(20, period=40)
+    settings = json.loads((tmp_path / "run.json").read_text())
+    del settings["identity"]["step-size schedule"]  # which format 1 does not require
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    assert torch.equal(go(20, period=20).x, go(20, period=20, out=None).x)
+    assert [event["step"] for event in Record(tmp_path).events() if event["event"] == "resumed"] == [10]

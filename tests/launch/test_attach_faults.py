@@ -20,6 +20,7 @@ from tests.launch.loops import assert_same, averaged, events, network, sgd, step
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ROUNDS = LocalSGD(), Intermittent(2, 2)
+ALONE = LocalSGD(), Intermittent(1, 2)
 
 
 def train(algorithm, scheduler, length, *, at=None, **options):
@@ -228,3 +229,35 @@ def test_the_others_go_on_after_a_killed_rank_whose_child_holds_its_socket(tmp_p
     assert status == -signal.SIGKILL
     assert_same(model, after_rounds([0, 1], [0], [0]))
     assert Record(tmp_path).summary["faults"]["lost_workers"] == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_checkpoint_from_which_no_step_is_lost(tmp_path, number):
+    alone = partial(train, LocalSGD(), Intermittent(1, 4), 9, out=tmp_path, resume=True)
+    before = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    try:
+        with pytest.raises(lagrad.Interrupted, match=f"{number.name} at step 6"):
+            alone(at={6: lambda _: signal.raise_signal(number)})
+        assert Record(tmp_path).summary["stopped"] == "signal"
+        heard = []
+        signal.signal(number, lambda *_: heard.append(number))
+        model = alone(at={5: crash, 7: lambda _: signal.raise_signal(number)})
+    finally:
+        signal.signal(number, before)
+    assert heard == [number]
+    assert_same(model, walked(network(), 0, range(9)))
+
+
+def test_a_rank_that_is_in_no_checkpoint_is_named_when_it_is_lost_and_when_it_begins_again(tmp_path):
+    loop = partial(train, *ROUNDS, 6, resume=True)
+    together(tmp_path, loop, partial(loop, at={3: crash}), failures=True)
+    assert "rank 1 was lost in step 2" in Record(tmp_path).summary["warnings"][0]
+    together(tmp_path, loop, loop)
+    assert [event["worker"] for event in events(tmp_path, "begins_again")] == [1]
+
+
+def test_training_by_another_optimizer_is_refused_and_not_thrown_away():
+    model = network()
+    with pytest.raises(BadInput, match="took no step"), lagrad.attach(model, sgd(model), *ALONE):
+        step(model, sgd(model), 0, 0)
+    assert_same(model, walked(network(), 0, [0]))

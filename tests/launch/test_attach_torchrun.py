@@ -5,6 +5,8 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,21 @@ def main(folder):
     fit(model, optimizer, epochs(0), lambda: averager.average_parameters(model.parameters()))
     found["averager"] = model.state_dict()
 
+    found["taken up at"] = []
+    for signalled in (True, False):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        pieces, options = (LocalSGD(), Intermittent(2, K)), {"out": folder / "signalled", "resume": True}
+        with suppress(lagrad.Interrupted), lagrad.attach(model, optimizer, *pieces, **options) as job:
+            found["taken up at"].append(job.steps)
+            for number, one in islice(enumerate(epochs(0)), job.steps, None):
+                if signalled and number == K:
+                    signal.raise_signal(signal.SIGTERM)
+                fit(model, optimizer, [one])
+    found["signalled"] = model.state_dict()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(1))
     model = network(seed=rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     torch.set_num_threads(2)
@@ -88,6 +105,8 @@ def test_attach_equals_periodic_averaging_and_layer_with_adam_equals_ddp(tmp_pat
         # Its DataLoader forked a worker in each epoch, beside the connection and the coordinator.
         torch.testing.assert_close(found["attach"], found["averager"], rtol=0, atol=1e-13)
         torch.testing.assert_close(layered.model.state_dict(), found["ddp"], rtol=0, atol=1e-13)
+        torch.testing.assert_close(found["signalled"], found["attach"], rtol=0, atol=0)
+        assert found["taken up at"] == [0, K]
         assert found["untouched"] == [True] * 13
         with pytest.raises(AssertionError):
             torch.testing.assert_close(found["attach"], network().state_dict())

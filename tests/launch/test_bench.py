@@ -201,3 +201,35 @@ def test_saturation_agrees_with_the_queue_worked_by_hand(mbit, limit):
     assert saturation.limit(hardware, 10**6) == pytest.approx(limit)
     assert saturation.simulated_rate(hardware, 10**6, 1) == pytest.approx(1 / alone)
     assert saturation.saturating_workers(hardware, 10**6) == pytest.approx(limit * alone, rel=0.25)
+
+
+def own_rows(words, capfd, status=0):
+    assert invoke(["bench", "--quick", "--json", *words.split()]) == status
+    return json.loads(capfd.readouterr().out)["rows"]
+
+
+def test_the_users_problem_runs_on_gloo_under_the_schedules_that_it_has(blobs, capfd):
+    rows = own_rows(f"--problem {blobs} --backend gloo --workers 2", capfd)
+    assert [(row["name"], row["failed"]) for row in rows] == [("layer-2", False), ("intermittent-2", False)]
+
+
+def test_a_row_with_fewer_workers_than_its_title_fails_and_ends_the_table(monkeypatch, capfd):
+    monkeypatch.setattr("lagrad.launch.backends.LATECOMER_SECONDS", 0)
+    monkeypatch.setenv("LAGRAD_LOCAL_WORKERS", "1")
+    [row] = own_rows("--problem echo --listen 127.0.0.1:0 --workers 3,4", capfd, status=1)
+    assert (row["lagrad"], row["note"]) == (None, "failed: only 1 of 3 workers joined")
+
+
+def test_saturation_takes_the_size_of_the_users_problem(monkeypatch, capfd):
+    monkeypatch.setattr(saturation, "calibrated", lambda _: Hardware(coordinator_ms=1, coordinator_gbps=2))
+    near, far = own_rows("saturation --problem echo:dim=1000000", capfd)
+    assert ("at most 200 updates/s" in near["note"], "at most 31.2 updates/s" in far["note"]) == (True, True)
+
+
+def test_an_interrupted_benchmark_still_gives_its_finished_rows(monkeypatch, capfd):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    fine = Row("a", "g", "first", "s", lambda _: nullcontext(Sides(lambda: 7.0)))
+    monkeypatch.setattr(suite, "ROWS", (fine, Row("b", "g", "second", "s", interrupted)))
+    assert [row["name"] for row in own_rows("", capfd, status=130)] == ["a"]

@@ -166,7 +166,7 @@ def test_work_that_oversteps_its_slot_is_stopped(backend, cheat, message):
             return Result(grad=cheat(oracle, task.x))
 
     with pytest.raises(lagrad.RunFailed, match=message):
-        lagrad.run(noisy(), Cheat(lr=0.1), Delay(2), steps=3, backend=backend)
+        lagrad.run(noisy(), Cheat(lr=0.1), Delay(2), steps=3, backend=backend, workers=1)
 
 
 @pytest.mark.parametrize("backend", ["process", "inline"])

@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from lagrad.algos import Algorithm
-from lagrad.errors import BadInput, RunFailed, check_number
+from lagrad.errors import BadInput, Interrupted, RunFailed, check_number
 from lagrad.launch import hosting
 from lagrad.launch.attach.lead import Lead
 from lagrad.launch.attach.rank import LAST_WORDS_SECONDS, Rank, Stateful
 from lagrad.launch.attach.settings import check_loop, launch_of, seat_of
 from lagrad.launch.checked import Launch
+from lagrad.launch.process_state import signals_to
+from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
 from lagrad.problems import flat
 from lagrad.runtime.messages import Welcome, Wish
@@ -42,6 +44,7 @@ class Job:
         self._rank = rank
         self._model = model
         self._stopping = False
+        self._signal = 0
 
     @property
     def batch_size(self) -> float:
@@ -66,7 +69,7 @@ class Job:
     @property
     def over(self) -> bool:
         """Whether the run has been stopped, so that the next step would leave the block."""
-        return self._stopping or self._rank.round is None
+        return self._stopping or bool(self._signal) or self._rank.round is None
 
     def global_model(self) -> nn.Module:
         """A new copy of the model, in evaluation mode, at the latest global point that this rank has."""
@@ -84,6 +87,14 @@ class Job:
         """End the run. This rank takes no further step, and the others finish the rounds that they have."""
         self._stopping = True
         self._rank.wish(Wish("stop"))
+
+    def _on_signal(self, number: int) -> None:
+        self._signal = number
+
+    def _leave(self) -> None:
+        if self._signal and self.rank == 0:
+            self._rank.wish(Wish("signal"))
+        self.summary = self._rank.leave()
 
     def _before_step(self, *_: object) -> None:
         # Not at the end of the last step, which the user's schedule and scaler had yet to follow.
@@ -112,7 +123,6 @@ def attach(
     *,
     batch_size: float = 1,
     state: Mapping[str, Stateful] | None = None,
-    resume: bool = False,
     rank: int | None = None,
     **options: Any,
 ) -> Iterator[Job]:
@@ -121,13 +131,13 @@ def attach(
     Every rank enters the block with rank 0's weights, and leaves it with the final global model. The run
     ends when all have come to the end of their blocks. After `job.stop()`, `steps` rounds or `max_seconds`,
     the next `optimizer.step()` leaves the block. The others go on without a lost rank, unless it is rank 0.
+    With `out`, SIGINT and SIGTERM also end the block, write a checkpoint and raise `Interrupted`.
 
     - `batch_size`: the samples behind each step of this rank, by which the ranks are weighted;
     - `state`: named objects with a `state_dict`, which checkpoints hold beside the optimizer;
-    - `resume`: go on from the last checkpoint in `out`, if there is one;
     - `rank`: that of a process which connects. Also LAGRAD_RANK; by default the order of joining;
-    - as in `lagrad.run`: `steps`, `max_seconds`, `compress`, `out`, `name`, `seed`, `checkpoint_seconds`,
-      `listen`, `connect`, the three timeouts, and `on_lost_data`, which here is "continue" by default.
+    - as in `lagrad.run`: `steps`, `max_seconds`, `compress`, `out`, `resume`, `name`, `seed`, `listen`,
+      `connect`, `checkpoint_seconds`, the three timeouts, and `on_lost_data`, here "continue" by default.
 
     >>> model = nn.Linear(2, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -143,19 +153,31 @@ def attach(
     check_number("batch_size", batch_size)
     objects = _saved_objects(optimizer, state or {})
     launch = launch_of(model, algorithm, scheduler, options)
-    with _joined(launch, model, objects, seat_of(launch, rank), resume) as worker:
+    with _joined(launch, model, objects, seat_of(launch, rank)) as worker, ExitStack() as signals:
         job = Job(worker, model, launch.workers, batch_size)
         worker.next_round()
         before = optimizer.register_step_pre_hook(job._before_step)
         after = optimizer.register_step_post_hook(job._after_step)
+        # Without torchrun, a signal to another rank than 0 concerns that rank alone.
+        if limits_of(launch.options).keeps and not launch.options.connect:
+            signals.enter_context(signals_to(job._on_signal, unless_handled=True))
         try:
             yield job
         except _Over:
             pass
+        except Exception:
+            if not job._signal:  # a signal also ends the workers of a DataLoader, which then raises
+                raise
         finally:
             before.remove()
             after.remove()
-        job.summary = worker.leave()
+        if not job._signal:
+            signals.close()
+        job._leave()
+    if job._signal:
+        raise Interrupted.by(job._signal, f" at step {job.steps}; resume=True goes on from there")
+    if job.summary["stopped"] == "signal":
+        raise RunFailed("a signal stopped rank 0; resume=True goes on from its checkpoint")
 
 
 def _saved_objects(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful]) -> dict[str, Stateful]:
@@ -172,12 +194,12 @@ def _saved_objects(optimizer: torch.optim.Optimizer, state: Mapping[str, Statefu
 
 @contextmanager
 def _joined(
-    launch: Launch, model: nn.Module, objects: Mapping[str, Stateful], seat: int | None, resume: bool
+    launch: Launch, model: nn.Module, objects: Mapping[str, Stateful], seat: int | None
 ) -> Iterator[Rank]:
     """This process as a rank, and on rank 0 the coordinator too."""
     with ExitStack() as stack:
         if seat == 0:
-            endpoint, keys = stack.enter_context(_leading(launch, resume)), None
+            endpoint, keys = stack.enter_context(_leading(launch)), None
         else:
             endpoint = stack.enter_context(hosting.coordinator_endpoint(launch, Ranks.here()))
             keys = Keys.load()
@@ -196,8 +218,8 @@ def _joined(
 
 
 @contextmanager
-def _leading(launch: Launch, resume: bool) -> Iterator[str]:
-    lead = Lead(launch, resume)
+def _leading(launch: Launch) -> Iterator[str]:
+    lead = Lead(launch)
     lead.start()
     try:
         yield lead.endpoint

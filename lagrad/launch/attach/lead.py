@@ -6,7 +6,6 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from lagrad import records
 from lagrad.launch import backends, origins
 from lagrad.launch.attach.roster import Roster
 from lagrad.launch.attach.rounds import Rounds
@@ -27,7 +26,7 @@ from lagrad.workers.tree import Packed, pack
 class Lead(threading.Thread):
     """Rank 0 reaches it at `endpoint`, as any worker on the coordinator's host would."""
 
-    def __init__(self, launch: Launch, resume: bool) -> None:
+    def __init__(self, launch: Launch) -> None:
         super().__init__(name="lagrad-coordinator", daemon=True)
         self.error: Exception | None = None
         self._launch = launch
@@ -38,9 +37,7 @@ class Lead(threading.Thread):
             if options.out is None:
                 self._origin = origins.fresh(launch)
             else:
-                folder = Path(options.out)
-                resuming = resume and (folder / records.SETTINGS).exists()
-                self._journal, self._origin = origins.open_folder(launch, folder, resuming, None)
+                self._journal, self._origin = origins.open_folder(launch, Path(options.out), None)
             stack.enter_context(closing(self._journal))
             # Not TMPDIR, which may be too long for the name of a socket.
             self._directory = stack.enter_context(ExitStack())

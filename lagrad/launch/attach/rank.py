@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from lagrad.algos import LocalMethod
@@ -138,6 +139,10 @@ class Rank:
         now, self.round = self.round, None
         assert now is not None
         if not now.oracle.calls:
+            if not self.steps and not self._is_at(now.y):
+                raise BadInput(
+                    "the model changed, but the attached optimizer took no step: attach the one that does"
+                )
             self._decline(now.job)
             return
         if set(flat.trainable(self._model).values()) != set(self._parameters):
@@ -183,6 +188,10 @@ class Rank:
         result = unpack(Packed(finish.skeleton or "", tensors))
         self.point = result["x"], result["buffers"]
         self._load(*self.point)
+
+    def _is_at(self, x: Tensor) -> bool:
+        pairs = zip(self._plan.setting.layout, self._parameters, strict=True)
+        return all(torch.equal(p.detach().cpu(), place.view(x).to(p.dtype)) for place, p in pairs)
 
     def _load(self, x: Tensor, buffers: Buffers) -> None:
         for place, parameter in zip(self._plan.setting.layout, self._parameters, strict=True):

@@ -26,6 +26,7 @@ class Roster(Transport):
         self.absent = set(range(size))  # yet to join, gone of their own accord, or lost
         self.wishes: set[str] = set()
         self.on_metrics: Callable[[dict[str, float]], None] = lambda metrics: None
+        self.on_loss: Callable[[int], None] = lambda rank: None
         self._hub = hub
         self.pool = hub.pool
         self._size = size
@@ -75,8 +76,11 @@ class Roster(Transport):
 
     def restore(self, memories: Memories) -> None:
         self._started, self._memories = True, memories
-        for rank in memories:
+        for rank in range(self._size) if memories else ():
             self._remind(rank)
+            if rank not in memories:
+                news = f"rank {rank} was lost before any checkpoint, so it begins again at its first step"
+                self._log("begins_again", news, worker=rank)
 
     def farewell(self, result: Packed) -> None:
         """Hand every rank the result, and stay until each has left its block."""
@@ -160,6 +164,8 @@ class Roster(Transport):
         if fatal or rank == 0 or not self._started:
             raise RunFailed(news)
         self._log("lost", f"{news}; going on without it", worker=rank, cause=peer.cause)
+        if rank not in self.absent:
+            self.on_loss(rank)
         self.absent.add(rank)
         self._recalled.discard(rank)
         self._since.pop(rank, None)

@@ -26,7 +26,7 @@ class Rounds(Session):
         super().__post_init__()
         absent, scheduler = self.transport.absent, self.plan.setting.scheduler
         self.plan = replace(self.plan, algorithm=_IdleWhenAbsent(self.plan.algorithm, absent))
-        self.transport.on_metrics = self._record
+        self.transport.on_metrics, self.transport.on_loss = self._record, self._mourn
         if isinstance(scheduler, Async):
             self.program = functools.partial(_passing_over, scheduler, absent)
 
@@ -37,8 +37,10 @@ class Rounds(Session):
 
     def between_steps(self, coordinator: Coordinator) -> Course:
         roster = self.transport
-        if "stop" in roster.wishes or roster.deserted:
-            return self.close("stop" if "stop" in roster.wishes else "finished", Course.DRAIN)
+        if asked := roster.wishes & {"signal", "stop"}:
+            return self.close(min(asked), Course.DRAIN)
+        if roster.deserted:
+            return self.close("finished", Course.DRAIN)
         if "checkpoint" in roster.wishes:
             roster.wishes.remove("checkpoint")
             self.checkpoint()
@@ -54,6 +56,10 @@ class Rounds(Session):
     def _save(self, captured: Packed, memories: Memories) -> None:
         tree = unpack(captured, self.device)
         self.journal.checkpoint(tree["ledger"]["steps"], pack(tree | {"memories": memories}))
+
+    def _mourn(self, rank: int) -> None:
+        step = self.coordinator.ledger.steps
+        self.warnings.append(f"rank {rank} was lost in step {step}, and the run went on without its data")
 
     def _record(self, metrics: dict[str, float]) -> None:
         unknown = dict.fromkeys(["loss", "accuracy", "gap"])

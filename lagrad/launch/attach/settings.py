@@ -21,8 +21,8 @@ from lagrad.problems.supervised import model_identity
 from lagrad.schedulers import Async, Scheduler
 
 OPTIONS = (
-    *("steps", "max_seconds", "seed", "compress", "out", "name", "checkpoint_seconds", "listen", "connect"),
-    *("liveness_timeout", "task_timeout", "wait_timeout", "on_lost_data"),
+    *("steps", "max_seconds", "seed", "compress", "out", "resume", "name", "checkpoint_seconds"),
+    *("listen", "connect", "liveness_timeout", "task_timeout", "wait_timeout", "on_lost_data"),
 )
 
 
@@ -66,7 +66,7 @@ def launch_of(
 ) -> Launch:
     """A launch with one worker for each machine."""
     for name in given:
-        check_choice("option", name, (*OPTIONS, "batch_size", "state", "resume", "rank"))
+        check_choice("option", name, (*OPTIONS, "batch_size", "state", "rank"))
     scheduler = catalog.scheduler(scheduler)
     unsized = isinstance(scheduler, Async) and scheduler.machines is None
     ranks = Ranks.here()

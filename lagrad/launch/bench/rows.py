@@ -54,19 +54,19 @@ class Bench:
 
     def rate(
         self,
-        stamps_of: Callable[[int], list[float]],
+        timed: Callable[[int], list[float]],
         each: int = 1,
         turn: int = 1,
         least: int = 0,
         share: float = 1,
     ) -> Side:
-        """`each` times the rate of `stamps_of(steps)`, where `turn` steps can be under way at once.
+        """`each` times the rate of `timed(steps)`, where `turn` steps can be under way at once.
 
         Two short trials find the steps for a measurement, which are `least` for each second of it or more.
         """
 
         def lasting(seconds: float, rate: float) -> float:
-            return rate_of(stamps_of(max(round(share * seconds * rate), LEAST_STEPS * turn)), turn)
+            return rate_of(timed(max(round(share * seconds * rate), LEAST_STEPS * turn)), turn)
 
         guess = lasting(self.seconds / 5, lasting(0, 0))
         return lambda: each * lasting(self.seconds, max(guess, least))
@@ -164,11 +164,14 @@ def recorded(*pieces: Any, **options: Any) -> Iterator["lagrad.Result"]:
         yield lagrad.run(*pieces, **defaults | options)
 
 
-def release_times(*pieces: Any, **options: Any) -> list[float]:
+def stamps_of(result: "lagrad.Result") -> list[float]:
     """When each step of a run ended, by its trace. A follower has none, and takes the steps to be even."""
+    if result.folder is None:
+        steps, seconds = result.summary["steps"], result.summary["seconds"]
+        return [seconds * step / steps for step in range(steps)]
+    return sorted({entry.step: entry.released for entry in lagrad.Record(result.folder).trace()}.values())
+
+
+def release_times(*pieces: Any, **options: Any) -> list[float]:
     with recorded(*pieces, **options) as result:
-        if result.folder is None:
-            steps, seconds = result.summary["steps"], result.summary["seconds"]
-            return [seconds * step / steps for step in range(steps)]
-        entries = lagrad.Record(result.folder).trace()
-        return sorted({entry.step: entry.released for entry in entries}.values())
+        return stamps_of(result)

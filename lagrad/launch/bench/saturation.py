@@ -2,7 +2,7 @@
 
 import bisect
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,6 +17,7 @@ from lagrad.workers.inject import Hardware, transfer_seconds
 CALL_MS = 100.0
 FULL = 0.9  # of the coordinator's limit
 SIZES = ECHOES | {"huge": 124_000_000}
+_LINKS = ((None, "", ""), (1000, "-link", ", 1 Gbit/s"))
 _COUNTS = sorted({round(2 ** (power / 4)) for power in range(53)})  # 1 to 8,192
 
 
@@ -57,23 +58,25 @@ def saturating_workers(hardware: Hardware, dim: int) -> int:
 
 
 @contextmanager
-def _sides(dim: int, mbit: float | None, bench: Bench) -> Iterator[Sides]:
-    hardware = replace(calibrated(bench), mbit=mbit)
+def _sides(dim: int, call_ms: Callable[[Bench], float], mbit: float | None, bench: Bench) -> Iterator[Sides]:
+    hardware = replace(calibrated(bench), call_ms=call_ms(bench), mbit=mbit)
     costs = f"{number(hardware.coordinator_ms)} ms a task and {number(hardware.coordinator_gbps)} GB/s"
-    note = (
-        f"simulated with calls of {CALL_MS:g} ms, {costs}; at most {number(limit(hardware, dim))} updates/s"
-    )
+    most = f"at most {number(limit(hardware, dim))} updates/s"
+    note = f"simulated with calls of {number(hardware.call_ms)} ms, {costs}; {most}"
     yield Sides(partial(saturating_workers, hardware, dim), note=note, exact=True)
 
 
-ROWS = tuple(
-    Row(
-        f"saturation-{size}{suffix}",
-        "saturation",
-        f"saturation, {dim:,} parameters{where}",
-        "workers",
-        partial(_sides, dim, mbit),
-    )
-    for mbit, suffix, where in ((None, "", ""), (1000, "-link", ", 1 Gbit/s"))
-    for size, dim in SIZES.items()
-)
+def rows_for(size: str, dim: int, call_ms: Callable[[Bench], float] = lambda _: CALL_MS) -> list[Row]:
+    return [
+        Row(
+            f"saturation-{size}{suffix}",
+            "saturation",
+            f"saturation, {4 * dim / 1e6:.3g} MB{where}",
+            "workers",
+            partial(_sides, dim, call_ms, mbit),
+        )
+        for mbit, suffix, where in _LINKS
+    ]
+
+
+ROWS = tuple(row for size, dim in SIZES.items() for row in rows_for(size, dim))

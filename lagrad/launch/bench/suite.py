@@ -1,9 +1,9 @@
-"""Choose rows, measure them, and say on what."""
+"""Choose rows, and say on what machine they run."""
 
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import zmq
 import lagrad
 from lagrad.errors import check_choice
 from lagrad.launch.bench import accuracy, algorithms, costs, link, saturation, simulator, throughput
-from lagrad.launch.bench.rows import Bench, Measured, Row, measure
+from lagrad.launch.bench.rows import Row
 from lagrad.launch.process_state import usable_cores
 
 _PARTS = (throughput, accuracy, link, costs, algorithms, simulator, saturation)
@@ -27,12 +27,6 @@ def chosen(names: Sequence[str]) -> list[Row]:
             "row or group", name, dict.fromkeys(key for row in ROWS for key in (row.group, row.name))
         )
     return [row for row in ROWS if not names or {row.name, row.group} & {*names}]
-
-
-def measured(rows: Sequence[Row], bench: Bench) -> Iterator[Measured]:
-    with bench.stack:
-        for row in rows:
-            yield measure(row, bench)
 
 
 def machine() -> dict[str, Any]:

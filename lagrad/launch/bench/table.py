@@ -7,22 +7,28 @@ from lagrad.launch.bench.rows import Figure, Measured
 _WIDTHS = {"row": 44, "lagrad": 26, "peer": 35, "ratio": 6, "target": 8, "met": 3}
 
 
-def heading(machine: dict[str, Any], repeats: int) -> str:
+def heading(machine: dict[str, Any], repeats: int, compared: bool = True) -> str:
     facts = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in machine.items())
-    rule = _line(*("-" * width for width in _WIDTHS.values()))
-    return f"{facts}\nMedians of {repeats}, with half the range as ±.\n\n{_line(*_WIDTHS)}\n{rule}"
+    spread = (
+        f"Medians of {repeats}, with half the range as ±."
+        if repeats > 1
+        else "One measurement each: a check, not a result."
+    )
+    rule = _line(["-" * width for width in _WIDTHS.values()], compared)
+    return f"{facts}\n{spread}\n\n{_line(list(_WIDTHS), compared)}\n{rule}"
 
 
-def line(row: Measured) -> str:
+def line(row: Measured, compared: bool = True) -> str:
     sign, times = "≤" if row.bound == "at most" else "≥", "x" if row.judged == "ratio" else ""
-    return _line(
+    cells = [
         row.title,
         f"{_figure(row.lagrad)} {row.unit}" if row.lagrad else "not measured",
         f"{_figure(row.peer)} {row.peer_name}" if row.peer else "",
         "" if row.ratio is None else f"{row.ratio:.2f}x",
         "" if row.target is None else f"{sign} {row.target:,g}{times}",
         {True: "yes", False: "NO", None: ""}[row.met],
-    )
+    ]
+    return _line(cells, compared)
 
 
 def notes(rows: list[Measured]) -> str:
@@ -42,5 +48,6 @@ def _figure(figure: Figure) -> str:
     return number(figure.median) + spread
 
 
-def _line(*cells: str) -> str:
-    return f"| {' | '.join(cell.ljust(width) for cell, width in zip(cells, _WIDTHS.values(), strict=True))} |"
+def _line(cells: list[str], compared: bool) -> str:
+    """Rows that are not `compared` have no peer and no target."""
+    return f"| {' | '.join(map(str.ljust, cells if compared else cells[:2], _WIDTHS.values()))} |"

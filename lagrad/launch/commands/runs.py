@@ -147,12 +147,13 @@ def _carry_out(start: Callable[..., "lagrad.Result"], json: bool, backend: str |
         print(
             msgspec.json.encode(summary, enc_hook=lambda value: value.tolist()).decode()
             if json
-            else _described(summary)
+            else _described(summary, simulated=backend == "inline")
         )
     return result.summary
 
 
-def _described(summary: dict[str, Any]) -> str:
+def _described(summary: dict[str, Any], simulated: bool) -> str:
+    start = f"after {summary['startup_seconds']:.3g} to start"
     calls, staleness, bound = summary["calls"], summary["staleness"], summary["bound"]
     lines = {
         name: f"{summary[name]:.6g}" for name in ("loss", "accuracy", "gap") if summary[name] is not None
@@ -164,7 +165,7 @@ def _described(summary: dict[str, Any]) -> str:
         "updates": f"{summary['updates']:,}",
         "staleness": f"{staleness['mean']:.3g} on average, {staleness['max']} at most",
         "dropped": summary["dropped"],
-        "seconds": f"{summary['seconds']:.3g}, after {summary['startup_seconds']:.3g} to start",
+        "seconds": f"{summary['seconds']:.3g}, {'simulated' if simulated else start}",
         "stopped by": summary["stopped"],
         "lost workers": summary["faults"]["lost_workers"],
         "digest": summary["digest"],

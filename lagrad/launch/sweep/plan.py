@@ -22,7 +22,7 @@ T = TypeVar("T", Algorithm, Scheduler)
 MOST_RUNS = 100_000
 BUDGETS = ("max_calls", "max_seconds")
 TARGETS = {"target_loss": "loss", "target_accuracy": "accuracy", "target_gap": "gap"}
-_SET_BY_THE_SWEEP = {"seed", "out", "name", "progress", *BUDGETS, *TARGETS}
+_SET_BY_THE_SWEEP = {"seed", "out", "resume", "name", "progress", *BUDGETS, *TARGETS}
 RUN_OPTIONS = [name for name in NAMES if name not in _SET_BY_THE_SWEEP]
 
 
