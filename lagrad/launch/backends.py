@@ -1,5 +1,6 @@
 """Set up a run's transport, and take it down again."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -32,6 +33,9 @@ from lagrad.schedulers import Async
 from lagrad.workers.pool import Pool
 from lagrad.workers.tree import Packed
 
+ALWAYS_SLEEP = "LAGRAD_ALWAYS_SLEEP"
+"""Set, it keeps processes from spending a spare core on short waits."""
+
 LATECOMER_SECONDS = 10
 """A listening run starts without the workers that it expects once none has joined for this long."""
 
@@ -59,7 +63,8 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
         crew = stack.enter_context(closing(new_crew(launch, size))) if size else None
         identity = launch.host_identity if keys else {}
         pool = Pool(pinned=launch.coordinator_device.type == "cuda")
-        spare_cores = -1 if keys else usable_cores() // options.threads - size
+        sleepy = keys or os.environ.get(ALWAYS_SLEEP)
+        spare_cores = -1 if sleepy else usable_cores() // options.threads - size
         hub = Hub(pool, identity, options.liveness_timeout, journal.event, own_core=spare_cores > 0)
         pacer = Pacer() if isinstance(launch.plan.setting.scheduler, Async) else None
         dispatch = Dispatch(hub, patience_of(options), journal.event, pacer)

@@ -10,7 +10,8 @@ from lagrad import algos
 from lagrad.algos.base import State
 from lagrad.records import Entry
 from lagrad.runtime.ledger import Grant, Ledger
-from lagrad.runtime.loop import Coordinator, Step
+from lagrad.runtime.loop import Coordinator
+from lagrad.runtime.step import Step
 from lagrad.runtime.transport import Transport
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lagrad.runtime.transport import Transport
-from lagrad.workers.compress import Codec
+from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors
 
 _FINAL = "_lagrad_final"
@@ -12,10 +12,10 @@ _FINAL = "_lagrad_final"
 class Handouts:
     """A value that may yet change is copied, once for all the tasks between two releases."""
 
-    def __init__(self, transport: Transport, codec: Codec | None, barrier: bool) -> None:
+    def __init__(self, plan: Plan, transport: Transport) -> None:
         self._transport = transport
-        self._codec = codec
-        self._barrier = barrier
+        self._codec = plan.codec
+        self._shared = plan.setting.scheduler.barrier and plan.setting.scheduler.machine_count > 1
         self._copies: dict[str, tuple[Tensor, int, Tensors]] = {}
 
     def of(self, name: str, tensor: Tensor) -> Tensors:
@@ -38,6 +38,6 @@ class Handouts:
         if pool is None or not tensor.is_cpu:
             return tensor
         # A result lies in its worker's memory, which suits only if that worker alone gets the next task.
-        blank = pool.like(tensor) if spare is None or self._barrier else spare
+        blank = pool.like(tensor) if spare is None or self._shared else spare
         setattr(blank, _FINAL, True)
         return blank

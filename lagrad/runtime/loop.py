@@ -3,49 +3,22 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from lagrad.algos.base import Result, State
-from lagrad.errors import Diverged
+from lagrad.algos.base import State
 from lagrad.records import Entry, Outcome
 from lagrad.runtime import conduct
 from lagrad.runtime.handouts import Handouts
 from lagrad.runtime.ledger import Grant, Ledger
-from lagrad.runtime.mean import Mean
+from lagrad.runtime.step import Step
+from lagrad.runtime.supervisor import Course, Supervisor
 from lagrad.runtime.transport import Transport
 from lagrad.schedulers import Program, Slot
 from lagrad.workers.pool import Pool
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors, marked, split, take_buffers
-
-
-class Course(Enum):
-    GO = auto()
-    DRAIN = auto()  # grant no more, and release what is out
-    HALT = auto()  # abandon what is out
-
-
-class Supervisor(Protocol):
-    """Decides, at the only two places where the loop's state is whole, whether it goes on."""
-
-    deadline: float
-
-    def between_steps(self, coordinator: "Coordinator") -> Course: ...
-
-    def while_waiting(self, coordinator: "Coordinator", free: bool) -> Course: ...
-
-
-class Step:
-    """The unreleased tasks of a step, and the mean of the first `folded` of them."""
-
-    def __init__(self) -> None:
-        self.grants: list[Grant] = []
-        self.mean = Mean()
-        self.folded = 0
 
 
 class Coordinator:
@@ -72,8 +45,7 @@ class Coordinator:
         self._trace = trace
         self._device: torch.device = state.x.device
         self._pool = Pool()
-        scheduler = plan.setting.scheduler
-        self.handouts = Handouts(transport, plan.codec, scheduler.barrier and scheduler.machine_count > 1)
+        self.handouts = Handouts(plan, transport)
 
     def run(self, program: Program, supervisor: Supervisor) -> None:
         course, released = Course.GO, None
@@ -84,14 +56,14 @@ class Coordinator:
                 return
             if isinstance(event, Slot):
                 if course is Course.GO and event.step == self.ledger.steps:
-                    course = supervisor.between_steps(self)
+                    course = supervisor.between_steps()
                 if course is Course.GO:
                     self._grant(event)
                 continue
             while (released := self._complete(event.step)) is None:
                 free = event.step is None
                 if not self.collect(supervisor.deadline if free else math.inf) and (
-                    supervisor.while_waiting(self, free) is Course.HALT
+                    supervisor.while_waiting(free) is Course.HALT
                 ):
                     return
             if released in self.unreleased:
@@ -144,46 +116,22 @@ class Coordinator:
         else:
             self.ready.clear()
         step = self.unreleased.get(number)
-        while step and step.folded < len(step.grants):
-            grant = step.grants[step.folded]
-            if grant.running:
-                return None
-            if grant.report and grant.entry.worker is not None:
-                self._fold(grant, step.mean)
-            step.folded += 1
-        return number
+        return number if step is None or step.fold(self._opened, self.now) else None
 
-    def _fold(self, grant: Grant, mean: Mean) -> None:
-        began, report, tensors = self.now(), grant.report, grant.tensors
-        assert report is not None
-        assert tensors is not None
-        if report.not_finite:
-            raise Diverged(f"NaN or infinity at {grant.place_of(*report.not_finite)}")
-        if self._device.type != "cpu":
-            tensors = {name: tensor.to(self._device) for name, tensor in tensors.items()}
-        if self.plan.codec:
-            tensors = self.plan.codec.decode(tensors, self._pool)
-        mean.add(report.values, tensors, report.weight)
-        grant.tensors = None
-        grant.entry.coordinator += self.now() - began
+    def _opened(self, tensors: Tensors) -> Tensors:
+        return self.plan.opened(tensors, self._device, self._pool)
 
     def _release(self, number: int) -> None:
-        began = self.now()
-        step = self.unreleased.pop(number)
-        mean, last = step.mean, step.grants[-1]
+        began, step, updates = self.now(), self.unreleased.pop(number), self.ledger.updates
         outcome: Outcome = "idle"
-        if mean.tasks:
+        if step.mean.tasks:
             self.handouts.forget()
-            buffers = take_buffers(mean.tensors) if self.buffers else None
-            result = Result(**mean.values, **mean.tensors)
-            result.weight, result.tasks = mean.weight, mean.tasks
-            result.slot, result.machine = last.job.slot, last.entry.machine
-            result.staleness = self.ledger.updates - last.entry.version
-            outcome = conduct.tell(self.plan.algorithm, self.state, result, first=not self.ledger.updates)
+            buffers = take_buffers(step.mean.tensors) if self.buffers else None
+            outcome = conduct.tell(self.plan.algorithm, self.state, step.result(updates), first=not updates)
             if buffers and outcome != "dropped":
                 self.buffers = buffers
         now = self.now()
-        last.entry.coordinator += now - began
+        step.grants[-1].entry.coordinator += now - began
         self.ledger.release(step.grants, outcome, now)
         for grant in step.grants:
             self._trace(grant.entry)

@@ -15,8 +15,9 @@ from lagrad.runtime import storage
 from lagrad.runtime.capture import capture, first, revive
 from lagrad.runtime.journal import Journal
 from lagrad.runtime.ledger import Ledger
-from lagrad.runtime.loop import Coordinator, Course
+from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.monitor import Monitor
+from lagrad.runtime.supervisor import Course
 from lagrad.runtime.transport import MemoryLost, Transport
 from lagrad.schedulers import Program, Slot
 from lagrad.workers.runner import Plan
@@ -82,15 +83,15 @@ class Session:
                     self._keep(self._closing)
             return coordinator
 
-    def between_steps(self, coordinator: Coordinator) -> Course:
-        ledger, monitor = coordinator.ledger, self.monitor
+    def between_steps(self) -> Course:
+        ledger, monitor = self.coordinator.ledger, self.monitor
         if ledger.steps >= self.limits.steps or ledger.committed >= self.limits.calls:
             return self.close("steps" if ledger.steps >= self.limits.steps else "calls", Course.DRAIN)
         if monitor.every and ledger.steps % monitor.every == 0:
-            monitor.observe(coordinator)
+            monitor.observe(self.coordinator)
         return self._act(self.transport.agree(self._wishes()), Course.DRAIN)
 
-    def while_waiting(self, coordinator: Coordinator, free: bool) -> Course:
+    def while_waiting(self, free: bool) -> Course:
         wishes = self._wishes()
         if self.stopped:  # draining: the last checkpoint has been captured
             if self.signal:

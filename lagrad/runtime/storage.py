@@ -37,10 +37,11 @@ def save(path: Path, packed: Packed) -> None:
 
 
 def load(path: Path) -> Packed:
+    """Its tensors map the file, so they take no memory that the kernel cannot have back."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata(), file.keys()
-            packed = Packed(metadata["tree"], {name: file.get_tensor(name).clone() for name in names})
+            packed = Packed(metadata["tree"], {name: file.get_tensor(name) for name in names})
             if _checksum(packed) != metadata["sha256"]:
                 raise Damaged(f"{path} is damaged: its checksum does not match")
     except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:

@@ -29,6 +29,12 @@ class Plan:
     codec: Codec | None
     threads: int
 
+    def opened(self, tensors: Tensors, device: torch.device, pool: Pool) -> Tensors:
+        """Tensors that have travelled, as an algorithm sees them."""
+        if device.type != "cpu":
+            tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+        return self.codec.decode(tensors, pool) if self.codec else dict(tensors)
+
 
 class Runner:
     """Turns jobs into reports, and holds the state of the machines that it has served."""
@@ -73,9 +79,7 @@ class Runner:
 
     def inputs(self, tensors: Tensors) -> Tensors:
         """A job's tensors as `work` sees them."""
-        if self._device.type != "cpu":
-            tensors = {name: tensor.to(self._device) for name, tensor in tensors.items()}
-        return self._plan.codec.decode(tensors, self._pool) if self._plan.codec else dict(tensors)
+        return self._plan.opened(tensors, self._device, self._pool)
 
     def oracle(self, job: Job, problem: Problem) -> CountingOracle:
         slot = job.slot

@@ -1,5 +1,6 @@
 """Nested state as JSON and named tensors, which can be stored or sent without a pickle."""
 
+import functools
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -27,22 +28,42 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 def pack(tree: Any, copy: Callable[[Tensor], Tensor] = _on_cpu) -> Packed:
     """A copy of `tree` on the CPU. A tensor that stands in it twice is one tensor again when unpacked."""
-    copied: set[int] = set()  # the tensors of a packed branch are copies already, and nobody changes them
-    names: dict[int, tuple[str, Tensor]] = {}
-    tensors: dict[str, Tensor] = {}
+    packer = _Packer(copy)
+    return Packed(json.dumps(packer.skeleton(tree, "")), packer.tensors)
 
-    def skeleton(node: Any, path: str) -> Any:
+
+def check_packable(tree: Any) -> None:
+    """So that what cannot be saved is refused at the start, and not at the first checkpoint."""
+    pack(tree, copy=lambda tensor: tensor)
+
+
+def unpack(packed: Packed, device: torch.device = CPU) -> Any:
+    """A new copy of the tree. Tensors that were not on the CPU go to `device`."""
+
+    @functools.cache
+    def tensor(kind: str, name: str) -> Tensor:
+        return packed.tensors[name].to(device if kind == "device" else CPU, copy=True)
+
+    return _grown(json.loads(packed.skeleton), tensor)
+
+
+class _Packer:
+    def __init__(self, copy: Callable[[Tensor], Tensor]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._copy = copy
+        self._names: dict[int, tuple[str, Tensor]] = {}  # each tensor is kept, so that its id stays its own
+        self._copies: set[int] = set()  # those of a packed branch, which nobody changes
+
+    def skeleton(self, node: Any, path: str) -> Any:
+        skeleton = self.skeleton
         if node is None or isinstance(node, bool | int | float | str):
             return node
         if isinstance(node, np.generic):
             return node.item()
         if isinstance(node, Tensor):
-            if id(node) not in names:
-                names[id(node)] = str(len(names)), node  # kept, so that its id is not used again
-                tensors[names[id(node)][0]] = node if id(node) in copied else copy(node.detach())
-            return {"tensor" if node.is_cpu else "device": names[id(node)][0]}
+            return {"tensor" if node.is_cpu else "device": self._name(node)}
         if isinstance(node, Packed):
-            copied.update(map(id, node.tensors.values()))
+            self._copies.update(map(id, node.tensors.values()))
         if hasattr(node, "state_dict"):
             return skeleton(node.state_dict(), path)
         if isinstance(node, Counter):  # MultiStepLR keeps one, and needs it back as one
@@ -58,35 +79,27 @@ def pack(tree: Any, copy: Callable[[Tensor], Tensor] = _on_cpu) -> Packed:
             f"cannot save {path[1:]}, a {type(node).__name__}: keep tensors and plain values in state"
         )
 
-    return Packed(json.dumps(skeleton(tree, "")), tensors)
+    def _name(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._names:
+            name = str(len(self._names))
+            self._names[id(tensor)] = name, tensor
+            self.tensors[name] = tensor if id(tensor) in self._copies else self._copy(tensor.detach())
+        return self._names[id(tensor)][0]
 
 
-def check_packable(tree: Any) -> None:
-    """So that what cannot be saved is refused at the start, and not at the first checkpoint."""
-    pack(tree, copy=lambda tensor: tensor)
-
-
-def unpack(packed: Packed, device: torch.device = CPU) -> Any:
-    """A new copy of the tree. Tensors that were not on the CPU go to `device`."""
-    copies: dict[str, Tensor] = {}
-
-    def tree(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        [(kind, content)] = node.items()
-        if kind in ("tensor", "device"):
-            if content not in copies:
-                copies[content] = packed.tensors[content].to(device if kind == "device" else "cpu", copy=True)
-            return copies[content]
-        if kind == "dict":
-            return {tree(key): tree(value) for key, value in content}
-        if kind == "counter":
-            return Counter(tree(content))
-        if kind == "deque":
-            return deque(tree(content[1]), content[0])
-        return _SEQUENCES[kind](map(tree, content))
-
-    return tree(json.loads(packed.skeleton))
+def _grown(node: Any, tensor: Callable[[str, str], Tensor]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    [(kind, content)] = node.items()
+    if kind in ("tensor", "device"):
+        return tensor(kind, content)
+    if kind == "dict":
+        return {_grown(key, tensor): _grown(value, tensor) for key, value in content}
+    if kind == "counter":
+        return Counter(_grown(content, tensor))
+    if kind == "deque":
+        return deque(_grown(content[1], tensor), content[0])
+    return _SEQUENCES[kind](_grown(item, tensor) for item in content)
 
 
 def saved_part(state: SimpleNamespace) -> dict[str, Any]:

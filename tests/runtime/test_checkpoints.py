@@ -1,6 +1,7 @@
 """A run that is stopped anywhere and resumed ends with the unbroken run's bits."""
 
 import errno
+import gc
 import math
 import os
 import signal
@@ -230,3 +231,21 @@ def test_resume_tells_problems_of_one_size_apart_by_their_constants(tmp_path):
     lagrad.run("spectrum:noise=1", SGD, Delay(2), steps=5, backend="inline", out=tmp_path)
     with pytest.raises(lagrad.BadInput, match=r"differs.*=1\b.*=2\b"):
         lagrad.resume(tmp_path, "spectrum:noise=2", steps=9)
+
+
+@pytest.mark.parametrize("backend", ["inline", "process"])
+def test_no_copy_of_the_model_waits_for_the_garbage_collector(tmp_path, backend):
+    def copies():
+        return sum(type(thing) is torch.Tensor and thing.numel() == 4321 for thing in gc.get_objects())
+
+    pieces = "echo:dim=4321", "scaffold", "intermittent:machines=2,k=2"
+    gc.collect()
+    gc.disable()
+    try:
+        lagrad.run(*pieces, steps=4, out=tmp_path, backend=backend, checkpoint_seconds=1e-6)
+        result = lagrad.resume(tmp_path, steps=8)
+        assert copies() == 1
+        del result
+        assert copies() == 0
+    finally:
+        gc.enable()

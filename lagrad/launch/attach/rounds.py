@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lagrad.algos.base import Algorithm, Result, State, Task, Verdict
 from lagrad.launch.attach.roster import Memories, Roster
-from lagrad.runtime.loop import Coordinator, Course
+from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.session import Session
+from lagrad.runtime.supervisor import Course
 from lagrad.schedulers import Async, Program, Slot
 from lagrad.workers.tree import Packed, pack, unpack
 
@@ -35,7 +36,7 @@ class Rounds(Session):
         self.transport.farewell(pack({"x": coordinator.output(), "buffers": coordinator.buffers}))
         return coordinator
 
-    def between_steps(self, coordinator: Coordinator) -> Course:
+    def between_steps(self) -> Course:
         roster = self.transport
         if asked := roster.wishes & {"signal", "stop"}:
             return self.close(min(asked), Course.DRAIN)
@@ -44,7 +45,7 @@ class Rounds(Session):
         if "checkpoint" in roster.wishes:
             roster.wishes.remove("checkpoint")
             self.checkpoint()
-        return super().between_steps(coordinator)
+        return super().between_steps()
 
     def capture(self) -> None:
         """The checkpoint is written later, when the ranks' shares of it are in."""

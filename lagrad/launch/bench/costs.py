@@ -12,10 +12,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import lagrad
 from lagrad import algos, schedulers
 from lagrad.algos.base import Result, State, Verdict
+from lagrad.launch.backends import ALWAYS_SLEEP
 from lagrad.launch.bench.rows import WARM_UP, Bench, Row, Sides, recorded
 from lagrad.launch.bench.team import Place, Seat, Team
 from lagrad.launch.bench.throughput import ECHOES, LR, WORKERS, python
@@ -79,7 +81,8 @@ def bytes_per_step(seat: Seat, steps: int) -> float:
 def coordinator_seconds(dim: int, workers: int, steps: int) -> float:
     """Processor time of the coordinator's process, all its threads included, for an update."""
     at = [int(steps * WARM_UP), steps]
-    early, late = watched(time.process_time, at, dim, schedulers.Async(workers), workers=workers)
+    with patch.dict(os.environ, {ALWAYS_SLEEP: "1"}):  # or waiting would count as work
+        early, late = watched(time.process_time, at, dim, schedulers.Async(workers), workers=workers)
     return (late - early) / (at[1] - at[0])
 
 
