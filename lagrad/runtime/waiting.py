@@ -14,7 +14,8 @@ class Waiter:
 
     def __init__(self, poll: "select.poll", own_core: bool) -> None:
         self._poll = poll
-        self._short = True  # whether the last wait was
+        self._short = True  # whether the last message came soon
+        self._in_vain = False  # whether the last call ended without one
         self._crowded_until = 0.0 if own_core else float("inf")
 
     def wait(self, milliseconds: int) -> list[tuple[int, int]]:
@@ -28,5 +29,6 @@ class Waiter:
             if now - before > CROWDED_SECONDS:
                 self._crowded_until = now + RETREAT * min(now - before, SHORT_SECONDS)
         ready = self._poll.poll(max(int(milliseconds - (now - began) * 1e3), 0))
-        self._short = bool(ready) and time.monotonic() - began < SHORT_SECONDS
+        self._short = bool(ready) and not self._in_vain and time.monotonic() - began < SHORT_SECONDS
+        self._in_vain = not ready
         return ready
