@@ -117,8 +117,10 @@ class LocalSGD(Averaging):
 
     def begin(self, oracle: Oracle, task: Task) -> Tensor:
         y = oracle.copy(task.x)
-        if overlaps(oracle.setting) and hasattr(oracle.memory, "delta"):
-            oracle.setting.project(y.add_(oracle.memory.delta))
+        if overlaps(oracle.setting) and hasattr(memory := oracle.memory, "delta"):
+            last_round = task.slot.step - 1
+            if getattr(memory, "round", last_round) == last_round:  # an earlier one is in x by now
+                oracle.setting.project(y.add_(memory.delta))
         return y
 
     def finish(self, oracle: Oracle, y: Tensor, task: Task) -> Result:
@@ -129,6 +131,7 @@ class LocalSGD(Averaging):
             oracle.memory.delta.copy_(y)
         else:
             oracle.memory.delta = y.clone()
+        oracle.memory.round = task.slot.step
         return Result(delta=y)
 
 

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lagrad import specs
 from lagrad.algos.base import Algorithm, Setting, State, move
-from lagrad.errors import BadInput, check_choice, check_number
+from lagrad.errors import BadInput, check_choice, check_number, without_numpy
 from lagrad.problems.base import Parameter
 
 Kind = Callable[..., torch.optim.Optimizer]
@@ -129,7 +129,8 @@ def _settings_in(state: Any) -> Any:
         return {key: _settings_in(named[key]) for key in kept}
     if isinstance(state, list | tuple):
         return list(map(_settings_in, state))
-    return state if isinstance(state, int | float | str) else None
+    state = without_numpy(state)
+    return state if isinstance(state, int | float | str | list) else None
 
 
 class _Running:

@@ -142,12 +142,13 @@ class Crew:
 
 def _save(work: object, file: Path) -> None:
     """torch's format keeps tensors' sharing and can be mapped; cloudpickle takes lambdas and classes."""
-    import cloudpickle
     import torch
     from torch.utils.serialization import config
 
+    from lagrad.launch import pickling
+
     try:
         with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(work, file, pickle_module=cloudpickle, pickle_protocol=5)
+            torch.save(work, file, pickle_module=pickling, pickle_protocol=5)
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         raise BadInput(f"the problem or algorithm cannot be sent to a worker process: {error}") from None

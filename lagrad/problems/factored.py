@@ -5,11 +5,11 @@ batch those passes cost as much as a tenth of the call. Multiplying straight int
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
 
 LEAST_NUMBERS = 1 << 15
 """In a weight, and on average in all the tensors of a model, to pay for a look at its graph."""
@@ -41,21 +41,23 @@ def large_weights(module: nn.Module, parameters: Sequence[Tensor], dtype: torch.
 
 def gradients(loss: Tensor, parameters: Sequence[Tensor], large: Collection[int]) -> Sequence[Gradient]:
     """As `torch.autograd.grad` gives them, but `Factors` for those of `large` that only one product uses."""
-    products = _products(loss, large) if large else {}
-    passed: dict[int, Tensor] = {}
-    for key, (node, _) in products.items():
-        # What autograd returns for a node that it also runs lacks the changes of the user's hooks.
-        node.register_hook(lambda _, slopes, key=key: passed.__setitem__(key, slopes[0]))
-    wanted: list[Any] = [GradientEdge(products[id(p)][0], 0) if id(p) in products else p for p in parameters]
-    found: list[Gradient] = list(torch.autograd.grad(loss, wanted, allow_unused=True))
-    for place, key in enumerate(map(id, parameters) if products else ()):
-        if key in products and (slopes := passed.get(key, found[place])) is not None:
-            assert isinstance(slopes, Tensor)
-            found[place] = Factors(slopes, products[key][1])
-    return found
+    products = _products(loss, parameters, large) if large else {}
+    found: dict[int, Gradient] = {}
+
+    def keep(key: int, inputs: Tensor, _: object, slopes: Sequence[Tensor | None]) -> None:
+        if slopes[0] is not None:  # as copies: the rest of the pass, or a step in place, may change both
+            found[key] = Factors(slopes[0].clone(), inputs.clone())
+
+    for key, (node, inputs) in products.items():
+        node.register_hook(partial(keep, key, inputs))
+    others = [p for p in parameters if id(p) not in products]
+    found.update(zip(map(id, others), torch.autograd.grad(loss, others, allow_unused=True), strict=True))
+    return [found.pop(id(p), None) for p in parameters]
 
 
-def _products(loss: Tensor, large: Collection[int]) -> dict[int, tuple[Node, Tensor]]:
+def _products(
+    loss: Tensor, parameters: Sequence[Tensor], large: Collection[int]
+) -> dict[int, tuple[Node, Tensor]]:
     """By the weight's id: the node of its product, and the inputs that it multiplied."""
     users: dict[Node, tuple[Node, int] | None] = {}  # the one user of each node, or None if there are several
     pending: list[Node] = [loss.grad_fn] if loss.grad_fn else []
@@ -70,25 +72,29 @@ def _products(loss: Tensor, large: Collection[int]) -> dict[int, tuple[Node, Ten
             elif operand is not None:
                 users[operand] = node, place
                 pending.append(operand)
+    # Autograd runs a product only on the way to a gradient that it was asked for.
+    weights = {id(getattr(leaf, "variable", None)): leaf for leaf in leaves}
+    if not weights.keys() <= set(map(id, parameters)):
+        return {}
     products = {}
-    for leaf in leaves:
-        weight = getattr(leaf, "variable", None)
-        if weight is None or id(weight) not in large or weight._backward_hooks:
-            continue
-        transpose = users[leaf]
+    for key in weights.keys() & large:
+        transpose = users[weights[key]]
         product = users.get(transpose[0]) if transpose and transpose[0].name() == "TBackward0" else None
-        if product and (inputs := _inputs_of(*product, weight)) is not None:
-            products[id(weight)] = product[0], inputs
+        if product and (inputs := _inputs_of(*product, weights[key].variable)) is not None:
+            products[key] = product[0], inputs
     return products
 
 
 def _inputs_of(node: Node, place: int, weight: Tensor) -> Tensor | None:
-    """None unless `node` is a plain product whose factors take less memory than its gradient would."""
+    """None unless `node` is a plain product, with no hook on its weight, whose factors are small."""
     expected, name = _PRODUCTS.get(node.name(), (None, ""))
     if place != expected or getattr(node, "_saved_alpha", 1) != 1:
         return None
-    if getattr(node, f"_raw_saved_{name}").unpack_hook:  # as under activation checkpointing
+    leads_on = any(operand for operand, _ in node.next_functions[:place])
+    if not leads_on or getattr(node, f"_raw_saved_{name}").unpack_hook:  # as under activation checkpointing
         return None
-    inputs: Tensor = getattr(node, f"_saved_{name}").detach()
+    inputs, transposed = getattr(node, f"_saved_{name}").detach(), node._saved_mat2
+    if weight._backward_hooks or (transposed is not None and transposed._backward_hooks):
+        return None
     plain = type(inputs) is Tensor and inputs.layout == torch.strided
-    return inputs if plain and len(inputs) * sum(weight.shape) < weight.numel() else None
+    return inputs if plain and 2 * len(inputs) * sum(weight.shape) < weight.numel() else None

@@ -158,17 +158,12 @@ class FlatModule:
             torch._foreach_copy_([view for view, _ in dense], [gradient for _, gradient in dense])
 
     def add(self, gradients: Sequence[Gradient], out: Tensor, alpha: float) -> None:
-        dense, products = [], []
+        dense = []
         for place, gradient in zip(self.layout, gradients, strict=True):
             if isinstance(gradient, Factors):
-                # A layer's input may itself be a parameter, and `out` the point.
-                changes = torch._C._is_alias_of(gradient.inputs, out)  # type: ignore[attr-defined]
-                inputs = gradient.inputs.clone() if changes else gradient.inputs
-                products.append((place.view(out), gradient.slopes.t(), inputs))
+                place.view(out).addmm_(gradient.slopes.t(), gradient.inputs, alpha=alpha)
             elif gradient is not None:
                 dense.append((place.view(out), gradient))
-        for view, slopes, inputs in products:
-            view.addmm_(slopes, inputs, alpha=alpha)
         if dense:
             torch._foreach_add_(*zip(*dense, strict=True), alpha=alpha)
 

@@ -7,6 +7,7 @@ import functools
 import inspect
 import random
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -19,17 +20,24 @@ from lagrad.problems.sample import Sample
 
 Generator = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
 
+GLOBAL = (vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator)
+
 MOST_OBJECTS = 20_000
 LONGEST_CONTAINER = 100  # a longer one is data
 _LIBRARIES = {"lagrad", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
 
 
+def global_generator(place: int) -> Generator:
+    generator: Generator = GLOBAL[place]
+    return generator
+
+
 def held_by(root: object) -> list[Generator]:
     """Those that `root` reaches through attributes, closures, and the globals that its code names."""
-    found, met, pending = [], {id(root): root}, deque([root])
+    found, met, pending = [], {id(known): known for known in (root, *GLOBAL)}, deque[Any]([root])
     while pending and len(met) < MOST_OBJECTS:
         item = pending.popleft()
-        if isinstance(item, Generator):
+        if issubclass(type(item), Generator):
             found.append(item)
             continue
         for part in _parts(item):
@@ -44,6 +52,9 @@ def seed(generators: Sequence[Generator], sample: Sample) -> None:
         word = sample.word(f"own generator {place}")
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(word).state
+        elif isinstance(generator, np.random.RandomState):
+            fresh = np.random.RandomState(type(generator._bit_generator)(word))
+            generator.set_state(fresh.get_state(legacy=False))
         elif isinstance(generator, torch.Generator):
             generator.manual_seed(word)
         else:
@@ -51,7 +62,7 @@ def seed(generators: Sequence[Generator], sample: Sample) -> None:
 
 
 def _parts(item: Any) -> Iterable[object]:
-    if isinstance(item, ModuleType | torch.Tensor):
+    if issubclass(type(item), (ModuleType, torch.Tensor, *weakref.ProxyTypes)):
         return ()
     if isinstance(item, dict | list | tuple):
         parts = item.values() if isinstance(item, dict) else item
@@ -66,7 +77,9 @@ def _parts(item: Any) -> Iterable[object]:
         return [*cells, item.__defaults__, item.__kwdefaults__, *named]
     if inspect.isroutine(item):
         return [getattr(item, name, None) for name in ("__self__", "__func__")]
-    return [type(item), *(vars(item).values() if type(item).__dictoffset__ else ())]
+    state: Any = object.__getstate__(item)  # its attributes, and apart from them any slots
+    tables = filter(None, state if isinstance(state, tuple) else [state])
+    return [type(item), *(value for table in tables for value in table.values())]
 
 
 def _names(code: CodeType) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from lagrad.algos.base import Algorithm, Result, Setting, State, Task
 from lagrad.problems import generators
 from lagrad.problems.base import Problem
-from lagrad.problems.sample import key_of
+from lagrad.problems.sample import Sample, key_of
 from lagrad.schedulers import Slot
 from lagrad.workers.compress import Codec
 from lagrad.workers.inject import Injector
@@ -128,7 +128,12 @@ class Runner:
         part = self._plan.problem.part(slot.machine, slot.oracle)
         if id(part) not in self._replicas:
             self._replicas[id(part)] = part, (replica := part.replica(self._device))
-            self._generators[id(replica)] = generators.held_by(replica)
+            self._generators[id(replica)] = own = generators.held_by(replica)
+            if own and replica.seeds_globals:
+                # Data that a first call draws and keeps must come from the user's seed, on every worker.
+                x, sample = replica.initial().to(self._device), Sample(0, 0)
+                sample.seed_globals(self._device)
+                replica.gradient(x, sample, torch.empty_like(x))
         self._parts[slot.machine, slot.oracle] = replica = self._replicas[id(part)][1]
         return replica
 

@@ -151,7 +151,8 @@ def test_a_caller_that_takes_the_steps_needs_no_lr_and_no_oracle_calls():
     task = Task(x=START, slot=Slot(0, 0, k=3))
     result = algorithm.finish(oracle, algorithm.begin(oracle, task).add_(2), task)
     assert_same(result.delta, torch.full_like(START, 2))
-    assert_same(algorithm.begin(oracle, task), START + 2)
+    assert_same(algorithm.begin(oracle, Task(x=START, slot=Slot(1, 0, k=3))), START + 2)
+    assert_same(algorithm.begin(oracle, Task(x=START, slot=Slot(2, 0, k=3))), START)
 
 
 @pytest.mark.parametrize(

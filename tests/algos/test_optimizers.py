@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -212,7 +213,7 @@ def test_a_resume_refuses_another_step_size_schedule_and_takes_the_same_one(tmp_
 
     go(10, period=20)
     with pytest.raises(BadInput, match=r"step-size schedule differs.*'T_max': 20.*'T_max': 40"):
-        go(20, period=40)
+        go(20, period=np.int64(40))
     settings = json.loads((tmp_path / "run.json").read_text())
     del settings["identity"]["step-size schedule"]  # which format 1 does not require
     (tmp_path / "run.json").write_text(json.dumps(settings))

@@ -261,3 +261,10 @@ def test_training_by_another_optimizer_is_refused_and_not_thrown_away():
     with pytest.raises(BadInput, match="took no step"), lagrad.attach(model, sgd(model), *ALONE):
         step(model, sgd(model), 0, 0)
     assert_same(model, walked(network(), 0, [0]))
+
+
+@pytest.mark.parametrize("first_length", [8, 10])
+def test_a_lone_rank_with_overlap_counts_each_step_once_across_a_resume(tmp_path, first_length):
+    alone = partial(train, LocalSGD(), Intermittent(1, 4, overlap=True), out=tmp_path, resume=True)
+    alone(first_length)
+    assert_same(alone(16), walked(network(), 0, range(16)))

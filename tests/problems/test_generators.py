@@ -1,6 +1,8 @@
 """A generator of the user's own follows the run's seed, and never the worker."""
 
 import random
+import weakref
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -48,7 +50,47 @@ def from_data_set():
     return problems.Supervised(model, lambda output, target: output.mean(), Noise(), 1)
 
 
-@pytest.mark.parametrize("make", [from_closure, from_global, from_bound_method, from_partial, from_data_set])
+@dataclass(slots=True)
+class Slotted:
+    own: object
+    gone: object
+
+    def __call__(self, x, rng):
+        return self.own.normal(size=1)
+
+    def __reduce__(self):
+        return Slotted, (self.own, None)
+
+
+def from_slots():
+    own, gone = np.random.RandomState(np.random.PCG64(0)), weakref.proxy(Noise())
+    return problems.Function([0.0], grad=Slotted(own, gone))
+
+
+def from_aliases():
+    gauss, normal = random.gauss, np.random.normal
+    return problems.Function(
+        [0.0], grad=lambda x, rng: [(gauss() + random.gauss() + normal() + np.random.randn()) / 2]
+    )
+
+
+def test_data_that_a_first_call_draws_comes_from_the_users_own_seed():
+    own, kept = np.random.default_rng(7), []
+
+    def grad(x, rng):
+        kept[:] = kept or [own.normal()]
+        return kept
+
+    result = lagrad.run(
+        problems.Function([0.0], grad=grad), "delayed-sgd:lr=1", "delay:tau=2", steps=8, workers=2
+    )
+    assert float(result.x) == pytest.approx(-8 * np.random.default_rng(7).normal())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [from_closure, from_global, from_bound_method, from_partial, from_data_set, from_slots, from_aliases],
+)
 def test_every_call_draws_anew_whatever_the_workers(make):
     def end(**options):
         """Less the sum of 400 standard normal draws."""

@@ -1,6 +1,7 @@
 """A sweep's runs: where each is kept, and running them in turn or in a pool."""
 
 import os
+import pickle
 import shutil
 import threading
 import time
@@ -9,9 +10,8 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
-import cloudpickle
-
 from lagrad.errors import BadInput, Diverged
+from lagrad.launch import pickling
 from lagrad.launch.process_state import TorchFlags
 from lagrad.launch.run import run
 from lagrad.launch.sweep.plan import Candidate
@@ -65,7 +65,7 @@ def in_pool(problem: Problem, trials: Sequence[Trial], jobs: int) -> Iterator[Tr
     from joblib.externals.loky import ProcessPoolExecutor
 
     try:
-        shared, own = cloudpickle.dumps(problem), [cloudpickle.dumps(trial) for trial in trials]
+        shared, own = pickling.dumps(problem), [pickling.dumps(trial) for trial in trials]
     except Exception as error:
         raise BadInput(f"cannot send the sweep to other processes ({error}): pass jobs=1") from None
     pool = ProcessPoolExecutor(jobs, initializer=_join, initargs=(os.getpid(), TorchFlags(), shared))
@@ -87,8 +87,8 @@ def _join(parent: int, flags: TorchFlags, problem: bytes) -> None:
     global _problem
     threading.Thread(target=leave_with_parent, daemon=True).start()
     flags.apply()
-    _problem = cloudpickle.loads(problem)
+    _problem = pickle.loads(problem)
 
 
 def _run(trial: bytes) -> None:
-    cloudpickle.loads(trial).run(_problem)
+    pickle.loads(trial).run(_problem)
