@@ -135,9 +135,9 @@ class Algorithm:
 
 
 def successor(state: State, tensor: Tensor, spare: Tensor | None = None) -> Tensor:
-    """Where to write the value that replaces `tensor`, and that nothing will change afterwards.
+    """Where to write the value that replaces `tensor`. Nothing else may change that value afterwards.
 
-    Tasks share such a value without a snapshot. It may take the place of `spare`, a result that is used up.
+    Tasks share it without a snapshot. It may take the place of `spare`, a result that is used up.
     A subclass may change the state at any time, so for all but the built-ins this is `tensor` itself.
     """
     blank: Tensor = state._successor(tensor, spare) if hasattr(state, "_successor") else tensor

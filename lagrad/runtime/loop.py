@@ -45,7 +45,7 @@ class Coordinator:
         self._trace = trace
         self._device: torch.device = state.x.device
         self._pool = Pool()
-        self.handouts = Handouts(plan, transport)
+        self.handouts = Handouts(plan, transport, self.running)
 
     def run(self, program: Program, supervisor: Supervisor) -> None:
         course, released = Course.GO, None
