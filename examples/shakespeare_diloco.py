@@ -98,8 +98,8 @@ def train_step(model: nn.Module, rank: int, step: int) -> None:
 if args.method == "diloco":
     diloco = algos.DiLoCo(outer_lr=args.outer_lr, outer_momentum=args.outer_momentum)
     rounds = schedulers.Intermittent(args.machines, args.k)
-    state = {"schedule": schedule}
-    with lagrad.attach(model, optimizer, diloco, rounds, state=state, out=args.out, resume=True) as job:
+    saving = {"state": {"schedule": schedule}, "out": args.out, "resume": bool(args.out)}
+    with lagrad.attach(model, optimizer, diloco, rounds, **saving) as job:
         for step in range(job.steps, args.steps):
             train_step(model, job.rank, step)
             if job.rank == 0 and job.synced and job.rounds % 10 == 0:

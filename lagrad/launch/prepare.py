@@ -35,6 +35,8 @@ def prepare(
 ) -> Launch:
     """Raises `BadInput` for whatever can be known to be wrong before the first call."""
     options = _with_environment(Options.of(given))
+    if options.resume and options.out is None and not options.connect:
+        raise BadInput("resume=True needs out, the folder that holds the checkpoints")
     algorithm, scheduler = catalog.algorithm(algorithm), catalog.scheduler(scheduler)
     injections = [catalog.injection(injection) for injection in options.inject]
     codec = None if options.compress is None else catalog.codec(options.compress)

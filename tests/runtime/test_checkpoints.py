@@ -177,6 +177,11 @@ def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, unbroken, monkeypatch
     assert counts(lagrad.resume(tmp_path, noisy())) == unbroken
 
 
+def test_a_run_that_is_to_resume_needs_a_folder():
+    with pytest.raises(lagrad.BadInput, match="resume=True needs out"):
+        lagrad.run(noisy(), SGD, Delay(2), steps=5, resume=True)
+
+
 def test_a_folder_is_written_by_one_run_and_never_overwritten(tmp_path):
     def intrude(row):
         with pytest.raises(lagrad.BadInput, match="being written by another run"):
