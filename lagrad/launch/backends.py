@@ -29,6 +29,7 @@ from lagrad.runtime.messages import Finish
 from lagrad.runtime.pacing import Pacer
 from lagrad.runtime.security import Keys
 from lagrad.runtime.transport import Transport
+from lagrad.runtime.waiting import OWN_CORE_SECONDS, SHARED_CORE_SECONDS
 from lagrad.schedulers import Async
 from lagrad.workers.pool import Pool
 from lagrad.workers.tree import Packed
@@ -63,9 +64,8 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
         crew = stack.enter_context(closing(new_crew(launch, size))) if size else None
         identity = launch.host_identity if keys else {}
         pool = Pool(pinned=launch.coordinator_device.type == "cuda")
-        sleepy = keys or os.environ.get(ALWAYS_SLEEP)
-        spare_cores = -1 if sleepy else usable_cores() // options.threads - size
-        hub = Hub(pool, identity, options.liveness_timeout, journal.event, own_core=spare_cores > 0)
+        hub_awake, workers_awake = (0, 0) if keys else _awake_seconds(launch, size)
+        hub = Hub(pool, identity, options.liveness_timeout, journal.event, hub_awake)
         pacer = Pacer() if isinstance(launch.plan.setting.scheduler, Async) else None
         dispatch = Dispatch(hub, patience_of(options), journal.event, pacer)
         backend = Backend(dispatch, oracle_here=False, has_followers=keys is not None)
@@ -75,13 +75,25 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
             if crew:
                 hub.crew = crew
                 contact = contact_of(launch, local, None, identity, machines)
-                start_workers(launch, crew, replace(contact, own_core=spare_cores >= 0), 0)
+                start_workers(launch, crew, replace(contact, awake_seconds=workers_awake), 0)
             _await_workers(launch, dispatch, hub, check_ranks)
             yield backend
         except BaseException as error:
             hub.close(Finish(None, (str(error) or type(error).__name__).splitlines()[-1]), {})
             raise
         hub.close(Finish(None), as_tensors(backend.result) if backend.result else {})
+
+
+def _awake_seconds(launch: Launch, workers: int) -> tuple[float, float]:
+    """How long the coordinator, and a worker, may poll before it sleeps."""
+    spare_cores = usable_cores() // launch.options.threads - workers
+    if spare_cores < 0 or os.environ.get(ALWAYS_SLEEP):
+        return 0, 0
+    if spare_cores > 0:
+        return OWN_CORE_SECONDS, OWN_CORE_SECONDS
+    # An imposed schedule waits for one certain worker, which may need this very core.
+    free = isinstance(launch.plan.setting.scheduler, Async)
+    return SHARED_CORE_SECONDS if free else 0, OWN_CORE_SECONDS
 
 
 def _local_share(launch: Launch, ranks: Ranks | None) -> tuple[int, list[int] | None]:

@@ -72,7 +72,12 @@ class Hub:
     """Delivers the messages of admitted workers. Anything else is answered or dropped here."""
 
     def __init__(
-        self, pool: Pool, identity: dict[str, str], liveness_seconds: float, log: Log, own_core: bool = False
+        self,
+        pool: Pool,
+        identity: dict[str, str],
+        liveness_seconds: float,
+        log: Log,
+        awake_seconds: float = 0,
     ) -> None:
         self.pool = pool
         self.workers: dict[int, Peer] = {}
@@ -81,7 +86,7 @@ class Hub:
         self.description: dict[str, Any] = {}
         self._identity = identity
         self._log = log
-        self._socket = Socket(zmq.ROUTER, liveness_seconds, own_core)
+        self._socket = Socket(zmq.ROUTER, liveness_seconds, awake_seconds)
         self._socket.raw.router_mandatory = True
         self._socket.raw.sndtimeo = 0  # queues have no bound, so only a closing connection could block
         self._peers: dict[bytes, Peer] = {}

@@ -21,7 +21,7 @@ _send, _receive, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.ba
 class Socket:
     """A socket with a context of its own, so that closing it leaves no thread behind."""
 
-    def __init__(self, kind: int, liveness_seconds: float, own_core: bool) -> None:
+    def __init__(self, kind: int, liveness_seconds: float, awake_seconds: float) -> None:
         self.context: zmq.Context[Any] = zmq.Context()
         self.raw = raw = self.context.socket(kind)
         # The protocol bounds what is in flight. A full queue would block, or with heartbeats abort.
@@ -37,7 +37,7 @@ class Socket:
         self._inbox: deque[list[Any]] = deque()
         self._lanes: dict[int, tuple[Lane, list[bytes]]] = {}
         self._clogged: set[Lane] = set()
-        self._waiter = Waiter(self._poll, own_core)
+        self._waiter = Waiter(self._poll, awake_seconds)
 
     def add_lane(self, lane: Lane, envelope: list[bytes]) -> None:
         """What comes down `lane` is received as if it had come over the socket, behind `envelope`."""

@@ -42,7 +42,7 @@ class Contact:
     crew: str = ""
     identity: dict[str, str] | None = None
     machines: list[int] | None = None
-    own_core: bool = False  # no other process of the run needs the caller's core
+    awake_seconds: float = 0  # see `Waiter`
 
 
 class Uplink:
@@ -50,7 +50,7 @@ class Uplink:
         self.channel = Channel(pool)
         self._contact = contact
         self._lane: Lane | None = None
-        self._socket = Socket(zmq.DEALER, contact.liveness_seconds, contact.own_core)
+        self._socket = Socket(zmq.DEALER, contact.liveness_seconds, contact.awake_seconds)
         raw = self._socket.raw
         raw.ipv6 = "[" in contact.endpoint
         raw.reconnect_ivl = 50

@@ -13,7 +13,7 @@ from lagrad.schedulers import Slot
 from lagrad.workers.compress import Codec
 from lagrad.workers.inject import Injector
 from lagrad.workers.oracle import CountingOracle, Pace
-from lagrad.workers.pool import Pool
+from lagrad.workers.pool import CPU, Pool
 from lagrad.workers.task import Job, Report, Tensors, marked, split, take_buffers
 from lagrad.workers.tree import Packed, pack, saved_part, tensors_in, unpack
 
@@ -31,7 +31,7 @@ class Plan:
 
     def opened(self, tensors: Tensors, device: torch.device, pool: Pool) -> Tensors:
         """Tensors that have travelled, as an algorithm sees them."""
-        if device.type != "cpu":
+        if device != CPU:
             tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         return self.codec.decode(tensors, pool) if self.codec else dict(tensors)
 

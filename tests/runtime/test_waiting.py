@@ -35,18 +35,27 @@ def world(monkeypatch):
 
 
 def test_it_stays_awake_through_short_waits_and_sleeps_through_long_ones(world):
-    waiter = waiting.Waiter(world, own_core=True)
+    waiter = waiting.Waiter(world, 0.005)
     world.deliver(waiter, 0.001, 50)
     assert world.sleeps == 0
     world.deliver(waiter, 0.1, 50)
-    assert world.looks * world.look <= 1.01 * waiting.SHORT_SECONDS
+    assert world.looks * world.look <= 1.01 * 0.005
     world.deliver(waiter, 0.001, 50)
     assert world.sleeps == 1
 
 
+def test_it_stays_awake_no_longer_than_it_is_allowed(world):
+    waiter = waiting.Waiter(world, 0.0002)
+    world.deliver(waiter, 0.0001, 50)
+    assert world.sleeps == 0
+    world.deliver(waiter, 0.001, 50)
+    assert world.sleeps == 50
+    assert world.looks <= 21
+
+
 def test_it_sleeps_without_a_core_of_its_own_and_mostly_on_a_busy_one(world):
-    world.deliver(waiting.Waiter(world, own_core=False), 0.001, 50)
+    world.deliver(waiting.Waiter(world, 0), 0.001, 50)
     assert world.looks == 0
     world.look, began = 0.003, world.now
-    world.deliver(waiting.Waiter(world, own_core=True), 0.004, 500)
+    world.deliver(waiting.Waiter(world, 0.005), 0.004, 500)
     assert 0 < world.looks * world.look < (world.now - began) / 15
