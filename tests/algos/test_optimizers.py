@@ -209,7 +209,7 @@ def test_a_resume_refuses_another_step_size_schedule_and_takes_the_same_one(tmp_
             "sgd", schedule=lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, period)
         )
         algorithm = DelayedSGD(0.1, optimizer=recipe)
-        return lagrad.run("echo", algorithm, "path", steps=steps, backend="inline", out=out, resume=True)
+        return lagrad.run("echo", algorithm, "path", steps=steps, backend="inline", out=out, resume=bool(out))
 
     go(10, period=20)
     with pytest.raises(BadInput, match=r"step-size schedule differs.*'T_max': 20.*'T_max': 40"):
