@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -268,3 +269,75 @@ def test_a_lone_rank_with_overlap_counts_each_step_once_across_a_resume(tmp_path
     alone = partial(train, LocalSGD(), Intermittent(1, 4, overlap=True), out=tmp_path, resume=True)
     alone(first_length)
     assert_same(alone(16), walked(network(), 0, range(16)))
+
+
+def test_attach_without_with_is_refused_at_the_first_step():
+    model = network()
+    optimizer = sgd(model)
+    lagrad.attach(model, optimizer, *ALONE)
+    with pytest.raises(BadInput, match=r"with lagrad\.attach"):
+        step(model, optimizer, 0, 0)
+    step(model, optimizer, 0, 0)
+    assert_same(model, walked(network(), 0, [0]))
+
+    for _ in range(2):  # a mistake that is put right before any step costs nothing
+        lagrad.attach(model, optimizer, *ALONE)
+    with lagrad.attach(model, optimizer, *ALONE):
+        step(model, optimizer, 0, 1)
+    assert_same(model, walked(network(), 0, [0, 1]))
+
+
+@pytest.mark.parametrize("state", [None, {"scaler": torch.amp.GradScaler("cpu")}])
+def test_a_schedule_that_a_resume_would_lose_is_refused_at_the_start(tmp_path, state):
+    model = network()
+    optimizer = sgd(model)
+    torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    attached = partial(lagrad.attach, model, optimizer, *ALONE, state=state, out=tmp_path / "run")
+    with pytest.raises(BadInput, match="step-size schedule"), attached():
+        pass
+    assert not (tmp_path / "run").exists()
+    with attached(checkpoint_seconds=0) as job:
+        step(model, optimizer, 0, 0)
+    assert job.summary["calls"]["f"] == 1
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "own", "made in the block"])
+def test_other_ways_to_keep_a_schedule_resume_as_one_run(tmp_path, kind):
+    def loop(length, **options):
+        model = network()
+        optimizer, state = sgd(model), {}
+        make = partial(torch.optim.lr_scheduler.LambdaLR, optimizer, lambda number: 1 / (1 + number))
+        if kind == "wrapped":
+            schedule = make()
+            state["trainer"] = SimpleNamespace(
+                state_dict=lambda: {"inner": schedule.state_dict()},
+                load_state_dict=lambda saved: schedule.load_state_dict(saved["inner"]),
+            )
+        elif kind == "own":
+            schedule = make()
+            state["own"] = SimpleNamespace(
+                optimizer=optimizer,
+                state_dict=lambda: {"at": schedule.last_epoch},
+                load_state_dict=lambda saved: setattr(schedule, "last_epoch", saved["at"]),
+            )
+        with lagrad.attach(model, optimizer, *ALONE, state=state, **options) as job:
+            if not state:
+                schedule = make(last_epoch=job.steps - 1)
+            for number in range(job.steps, length):
+                step(model, optimizer, 0, number)
+                schedule.step()
+        return model
+
+    loop(4, out=tmp_path)
+    assert_same(loop(8, out=tmp_path, resume=True), loop(8))
+
+
+def test_an_error_after_a_signal_is_kept_as_the_cause_of_the_interruption(tmp_path):
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        with pytest.raises(lagrad.Interrupted) as caught:
+            train(*ALONE, 9, out=tmp_path, at={3: lambda _: crash(signal.raise_signal(signal.SIGTERM))})
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert Record(tmp_path).summary["calls"]["f"] == 3

@@ -1,18 +1,19 @@
 """`attach`, and the job that it gives to the user's loop."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from lagrad.algos import Algorithm
-from lagrad.errors import BadInput, Interrupted, RunFailed, check_number
+from lagrad.errors import Interrupted, RunFailed, check_number
 from lagrad.launch import hosting
+from lagrad.launch.attach import unentered
 from lagrad.launch.attach.lead import Lead
 from lagrad.launch.attach.rank import LAST_WORDS_SECONDS, Rank, Stateful
-from lagrad.launch.attach.settings import check_loop, launch_of, seat_of
+from lagrad.launch.attach.settings import check_loop, launch_of, saved_objects, seat_of
 from lagrad.launch.checked import Launch
 from lagrad.launch.process_state import signals_to
 from lagrad.launch.sessions import limits_of
@@ -23,7 +24,6 @@ from lagrad.runtime.security import Keys
 from lagrad.runtime.uplink import Uplink
 from lagrad.schedulers import Scheduler
 from lagrad.workers.pool import Pool
-from lagrad.workers.tree import check_packable
 
 
 class _Over(BaseException):
@@ -114,7 +114,6 @@ class Job:
             rank.exchange()
 
 
-@contextmanager
 def attach(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -125,7 +124,7 @@ def attach(
     state: Mapping[str, Stateful] | None = None,
     rank: int | None = None,
     **options: Any,
-) -> Iterator[Job]:
+) -> AbstractContextManager[Job]:
     """Make the training loop in the block one machine of a run: each k-th `optimizer.step()` ends a round.
 
     Every rank enters the block with rank 0's weights, and leaves it with the final global model. The run
@@ -151,9 +150,25 @@ def attach(
     """
     check_loop(model, optimizer)
     check_number("batch_size", batch_size)
-    objects = _saved_objects(optimizer, state or {})
     launch = launch_of(model, algorithm, scheduler, options)
-    with _joined(launch, model, objects, seat_of(launch, rank)) as worker, ExitStack() as signals:
+    objects = saved_objects(launch, optimizer, state or {})
+    block = _block(launch, model, optimizer, objects, seat_of(launch, rank), batch_size)
+    unentered.refuse_next_step(optimizer)
+    return block
+
+
+@contextmanager
+def _block(
+    launch: Launch,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    objects: Mapping[str, Stateful],
+    seat: int | None,
+    batch_size: float,
+) -> Iterator[Job]:
+    unentered.allow_steps(optimizer)
+    cause = None
+    with _joined(launch, model, objects, seat) as worker, ExitStack() as signals:
         job = Job(worker, model, launch.workers, batch_size)
         worker.next_round()
         before = optimizer.register_step_pre_hook(job._before_step)
@@ -165,9 +180,10 @@ def attach(
             yield job
         except _Over:
             pass
-        except Exception:
+        except Exception as error:
             if not job._signal:  # a signal also ends the workers of a DataLoader, which then raises
                 raise
+            cause = error
         finally:
             before.remove()
             after.remove()
@@ -175,21 +191,9 @@ def attach(
             signals.close()
         job._leave()
     if job._signal:
-        raise Interrupted.by(job._signal, f" at step {job.steps}; resume=True goes on from there")
+        raise Interrupted.by(job._signal, f" at step {job.steps}; resume=True goes on from there") from cause
     if job.summary["stopped"] == "signal":
         raise RunFailed("a signal stopped rank 0; resume=True goes on from its checkpoint")
-
-
-def _saved_objects(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful]) -> dict[str, Stateful]:
-    if not isinstance(state, Mapping):
-        raise BadInput("state must be a dict of named objects, such as {'scaler': scaler}")
-    for name, owner in state.items():
-        if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
-            raise BadInput(f"state[{name!r}] needs the methods state_dict and load_state_dict")
-    if state.get("optimizer", optimizer) is not optimizer:
-        raise BadInput("state['optimizer'] is the attached optimizer: give the other one another name")
-    check_packable(state)
-    return {"optimizer": optimizer, **state}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Check that a user's loop and a run fit, and find this process's place in it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +13,16 @@ from lagrad.algos import Algorithm, DiLoCo, LocalMethod
 from lagrad.algos.local import Averaging
 from lagrad.errors import BadInput, check_choice, check_count
 from lagrad.launch import catalog
+from lagrad.launch.attach.rank import Stateful
 from lagrad.launch.checked import Launch
 from lagrad.launch.prepare import prepare
+from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
 from lagrad.problems import Problem, flat
 from lagrad.problems.base import Buffers, Parameter
 from lagrad.problems.supervised import model_identity
 from lagrad.schedulers import Async, Scheduler
+from lagrad.workers.tree import check_packable, pack
 
 OPTIONS = (
     *("steps", "max_seconds", "seed", "compress", "out", "resume", "name", "checkpoint_seconds"),
@@ -95,6 +99,35 @@ def seat_of(launch: Launch, rank: int | None) -> int | None:
     if rank not in (None, seat):
         raise BadInput(f"this process is rank {seat}, not {rank}: only one that connects chooses its rank")
     return seat
+
+
+def saved_objects(
+    launch: Launch, optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful]
+) -> dict[str, Stateful]:
+    """What a checkpoint holds of this rank."""
+    if not isinstance(state, Mapping):
+        raise BadInput("state must be a dict of named objects, such as {'scaler': scaler}")
+    for name, owner in state.items():
+        if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+            raise BadInput(f"state[{name!r}] needs the methods state_dict and load_state_dict")
+    if state.get("optimizer", optimizer) is not optimizer:
+        raise BadInput("state['optimizer'] is the attached optimizer: give the other one another name")
+    check_packable(state)
+    if limits_of(launch.options).keeps and _lacks_schedule(optimizer, state):
+        raise BadInput(
+            "the optimizer has a step-size schedule, which a resume would start afresh: "
+            "pass state={'schedule': schedule}, or checkpoint_seconds=0 for no checkpoints"
+        )
+    return {"optimizer": optimizer, **state}
+
+
+def _lacks_schedule(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful]) -> bool:
+    # PyTorch's schedules leave `initial_lr` in the optimizer, and `last_epoch` in whatever saves them.
+    return (
+        any("initial_lr" in group for group in optimizer.param_groups)
+        and not any(getattr(owner, "optimizer", None) is optimizer for owner in state.values())
+        and '"last_epoch"' not in pack(state, copy=lambda tensor: tensor).skeleton
+    )
 
 
 def _without_inner(algorithm: Algorithm) -> Algorithm:
