@@ -102,10 +102,11 @@ schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
 scaler = torch.amp.GradScaler(device.type, enabled=gpu)
 
 rounds = schedulers.Intermittent(args.machines, args.k)
-with lagrad.attach(model, optimizer, algos.LocalSGD(), rounds, out=args.out) as job:
+state = {"schedule": schedule, "scaler": scaler}
+with lagrad.attach(model, optimizer, algos.LocalSGD(), rounds, state=state, out=args.out) as job:
     torch.manual_seed(job.rank)
     sampler = DistributedSampler(train, job.ranks, job.rank)
-    for epoch in range(args.epochs):
+    for epoch in range(schedule.last_epoch, args.epochs):  # a restarted job begins its epoch again
         sampler.set_epoch(epoch)
         for images, labels in DataLoader(train, args.batch_size, sampler=sampler):
             job.batch_size = len(labels)  # an epoch's last batch weighs less
