@@ -32,9 +32,9 @@ def pack(tree: Any, copy: Callable[[Tensor], Tensor] = _on_cpu) -> Packed:
     return Packed(json.dumps(packer.skeleton(tree, "")), packer.tensors)
 
 
-def check_packable(tree: Any) -> None:
-    """So that what cannot be saved is refused at the start, and not at the first checkpoint."""
-    pack(tree, copy=lambda tensor: tensor)
+def check_packable(tree: Any) -> str:
+    """Refuse at the start, and not at the first checkpoint, what cannot be saved. Returns the skeleton."""
+    return pack(tree, copy=lambda tensor: tensor).skeleton
 
 
 def unpack(packed: Packed, device: torch.device = CPU) -> Any:

@@ -22,7 +22,7 @@ from lagrad.problems import Problem, flat
 from lagrad.problems.base import Buffers, Parameter
 from lagrad.problems.supervised import model_identity
 from lagrad.schedulers import Async, Scheduler
-from lagrad.workers.tree import check_packable, pack
+from lagrad.workers.tree import check_packable
 
 OPTIONS = (
     *("steps", "max_seconds", "seed", "compress", "out", "resume", "name", "checkpoint_seconds"),
@@ -112,8 +112,8 @@ def saved_objects(
             raise BadInput(f"state[{name!r}] needs the methods state_dict and load_state_dict")
     if state.get("optimizer", optimizer) is not optimizer:
         raise BadInput("state['optimizer'] is the attached optimizer: give the other one another name")
-    check_packable(state)
-    if limits_of(launch.options).keeps and _lacks_schedule(optimizer, state):
+    skeleton = check_packable(state)
+    if limits_of(launch.options).keeps and _lacks_schedule(optimizer, state, skeleton):
         raise BadInput(
             "the optimizer has a step-size schedule, which a resume would start afresh: "
             "pass state={'schedule': schedule}, or checkpoint_seconds=0 for no checkpoints"
@@ -121,12 +121,12 @@ def saved_objects(
     return {"optimizer": optimizer, **state}
 
 
-def _lacks_schedule(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful]) -> bool:
+def _lacks_schedule(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful], skeleton: str) -> bool:
     # PyTorch's schedules leave `initial_lr` in the optimizer, and `last_epoch` in whatever saves them.
     return (
         any("initial_lr" in group for group in optimizer.param_groups)
         and not any(getattr(owner, "optimizer", None) is optimizer for owner in state.values())
-        and '"last_epoch"' not in pack(state, copy=lambda tensor: tensor).skeleton
+        and '"last_epoch"' not in skeleton
     )
 
 
