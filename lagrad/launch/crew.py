@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from lagrad.errors import BadInput, RunFailed
+from lagrad.errors import RunFailed
 from lagrad.launch.forkserver import WORK, Order
 
 _SERVER_ENVIRONMENT = {
@@ -104,7 +104,9 @@ class Crew:
 
     def start(self, work: Callable[[int], bool], restart: bool) -> None:
         """Call `work(place)` in each worker. With `restart`, one that dies or returns False is replaced."""
-        _save(work, self.directory / WORK)
+        from lagrad.launch import pickling  # it imports torch
+
+        pickling.save(work, self.directory / WORK)
         environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         self._control.send(Order(self.size, restart, os.getcwd(), sys.path, environment))
 
@@ -138,17 +140,3 @@ class Crew:
                 if self._nursery:  # it was killed, and has left its workers behind
                     with suppress(ProcessLookupError):
                         os.killpg(self._nursery, signal.SIGKILL)
-
-
-def _save(work: object, file: Path) -> None:
-    """torch's format keeps tensors' sharing and can be mapped; cloudpickle takes lambdas and classes."""
-    import torch
-    from torch.utils.serialization import config
-
-    from lagrad.launch import pickling
-
-    try:
-        with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(work, file, pickle_module=pickling, pickle_protocol=5)
-    except (TypeError, AttributeError, pickle.PicklingError) as error:
-        raise BadInput(f"the problem or algorithm cannot be sent to a worker process: {error}") from None

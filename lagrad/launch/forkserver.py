@@ -118,6 +118,8 @@ class Nursery:
     def _load(self) -> Callable[[int], bool]:
         import torch
 
+        from lagrad.launch import pickling
+
         os.chdir(self._order.cwd)
         sys.path[:] = self._order.path
         os.environ.clear()
@@ -126,7 +128,7 @@ class Nursery:
             1
         )  # a child of a process that has used threads hangs in its first parallel step
         file = self._directory / WORK
-        work: Callable[[int], bool] = torch.load(file, "cpu", weights_only=False, mmap=True)
+        work: Callable[[int], bool] = pickling.load(file)
         file.unlink()
         gc.freeze()  # or the workers' collections would write to, and so copy, every page of objects
         return work
