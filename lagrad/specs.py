@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, get_type_hints
@@ -14,7 +15,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from lagrad.errors import BadInput, cause_of, unknown, without_numpy
+from lagrad.errors import BadInput, cause_of, shortened, unknown, without_numpy
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -24,6 +25,7 @@ _FILE_SPEC = re.compile(r"(?P<file>[^=]+?\.py)(?::(?P<name>\w*)[:,]?(?P<fields>.
 _FIELD = re.compile(r'(?:=\s*"[^"]*"|\[[^\]]*\]|\([^)]*\)|[^,])+')  # commas may stand in quotes or brackets
 _PATH_FIELD = re.compile(r'(?<=[:,])(data|file)=(?:"([^"]*)"|([^,]*))')
 _USER_MODULE = "_lagrad_user_"
+_MAX_NESTING = 32
 
 
 def name_of(maker: Maker) -> str:
@@ -138,9 +140,11 @@ def _own_arguments(thing: Any) -> dict[str, Any]:
     return {name: getattr(thing, name) for name in names}
 
 
-def _text(value: object) -> str:
+def _text(value: object, depth: int = 0) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_text, value))}]"
+        if depth == _MAX_NESTING:
+            raise BadInput(f"a field holds lists nested over {_MAX_NESTING} deep: give plain values")
+        return f"[{','.join(_text(item, depth + 1) for item in value)}]"
     if isinstance(value, bool) or value is None:
         return str(value).lower()
     if isinstance(value, str | Path) and re.search(r"[,\[(]", str(value)):
@@ -173,7 +177,7 @@ def _arguments(maker: Maker, fields: str) -> dict[str, Any]:
         try:
             arguments[name] = _convert(text, hints.get(name, Any))
         except msgspec.ValidationError as error:
-            raise BadInput(f"{name_of(maker)}: cannot use {name}={text}: {error}") from None
+            raise BadInput(f"{name_of(maker)}: cannot use {name}={shortened(text)}: {error}") from None
     for name, parameter in parameters.items():
         optional = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not optional and name not in arguments:
@@ -182,19 +186,27 @@ def _arguments(maker: Maker, fields: str) -> dict[str, Any]:
 
 
 def _convert(text: str, hint: Any) -> Any:
+    literal = _literal(text)
     try:
-        return msgspec.convert(_literal(text), hint, strict=False)
-    except msgspec.ValidationError:
-        return msgspec.convert(text, hint, strict=False)  # a text field whose value looks like a number
+        for value in (literal, text):  # the second suits a text field whose value looks like a number
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(value, hint)
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(literal, hint, strict=False)
+        return msgspec.convert(text, hint, strict=False)
     except TypeError:
-        return _literal(text)  # a type that only the object itself can check
+        return literal  # a type that only the object itself can check
 
 
 def _literal(text: str) -> Any:
+    if text.startswith("[") and text.endswith("]"):
+        return [_scalar(item.strip()) for item in text[1:-1].split(",") if item.strip()]
+    return _scalar(text)
+
+
+def _scalar(text: str) -> Any:
     if len(text) > 1 and text[0] == text[-1] == '"':
         return text[1:-1]
-    if text.startswith("[") and text.endswith("]"):
-        return [_literal(item.strip()) for item in text[1:-1].split(",") if item.strip()]
     for number in (int, float):
         try:
             return number(text)

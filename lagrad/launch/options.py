@@ -1,7 +1,6 @@
 """The options of a run: the keywords of `lagrad.run`, the flags of `lagrad run` and the keys of its file."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +8,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lagrad.errors import BadInput, check_choice, check_count, check_number, shown, unwrap_numpy
+from lagrad.errors import (
+    MAX_COUNT,
+    BadInput,
+    check_choice,
+    check_count,
+    check_finite,
+    check_number,
+    check_type,
+    shown,
+    unwrap_numpy,
+)
 from lagrad.schedulers.base import MAX_MACHINES
 
 BACKENDS = ("process", "inline", "gloo", "nccl")
 MAX_WORKERS = 1024
+MAX_THREADS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +89,13 @@ class Options:
 
     def __post_init__(self) -> None:
         unwrap_numpy(self)
-        for name in ("steps", "max_calls", "threads"):
+        check_choice("backend", self.backend, BACKENDS)
+        for name in ("steps", "max_calls"):
             check_count(name, getattr(self, name))
+        check_count("threads", self.threads, most=MAX_THREADS)
         for name in ("eval_every", "seed"):
-            check_count(name, getattr(self, name), least=0, most=2**63 - 1)
-        check_count("workers", self.workers, most=math.inf if self.backend == "inline" else MAX_WORKERS)
+            check_count(name, getattr(self, name), least=0)
+        check_count("workers", self.workers, most=MAX_COUNT if self.backend == "inline" else MAX_WORKERS)
         check_count("local_workers", self.local_workers, least=0, most=MAX_WORKERS)
         for name in ("max_seconds", "task_timeout", "wait_timeout"):
             check_number(name, getattr(self, name))
@@ -91,18 +103,22 @@ class Options:
         check_number("checkpoint_seconds", self.checkpoint_seconds, zero=True)
         check_number("target_gap", self.target_gap, zero=True)
         check_number("target_accuracy, a fraction,", self.target_accuracy, most=1)
-        if self.target_loss is not None and not (
-            isinstance(self.target_loss, int | float) and math.isfinite(self.target_loss)
-        ):
-            raise BadInput(f"target_loss must be a finite number, not {self.target_loss!r}")
-        if self.out is not None and not isinstance(self.out, str | PathLike):
-            raise BadInput(f"out must be the path of a folder, not {shown(self.out)}")
+        check_finite("target_loss", self.target_loss)
+        check_folder("out", self.out)
+        check_type("name", self.name, str, "text")
+        check_type("progress", self.progress, bool, "true or false")
+        for name in ("listen", "connect"):
+            check_type(name, getattr(self, name), str, 'text such as "HOST:5555"')
+        check_type("machines", self.machines, str | int, 'text such as "0-24,30"')
+        for name in ("device", "coordinator_device"):
+            if type(getattr(self, name)).__module__ == "torch":  # a torch.device, without importing torch
+                object.__setattr__(self, name, str(getattr(self, name)))
+            check_type(name, getattr(self, name), str, '"cpu", "cuda" or "cuda:N"')
         if not isinstance(self.resume, bool):
             raise BadInput(f"resume must be True or False, not {shown(self.resume)}: give the folder as out")
-        check_choice("backend", self.backend, BACKENDS)
         check_choice("on_lost_data", self.on_lost_data, ("fail", "continue"))
         if self.callback is not None and not callable(self.callback):
-            raise BadInput(f"callback must be a function of a row of metrics, not {self.callback!r}")
+            raise BadInput(f"callback must be a function of a row of metrics, not {shown(self.callback)}")
         if self.listen and self.connect:
             raise BadInput("a process either listens or connects, not both")
         if isinstance(self.inject, str) or not isinstance(self.inject, Sequence):
@@ -122,8 +138,16 @@ class Options:
         return {metric: target for metric, target in named.items() if target is not None}
 
     def check_ending(self) -> None:
-        if not (self.steps or self.max_calls or self.max_seconds or self.targets or self.callback):
+        if self.steps or self.max_calls or self.max_seconds:
+            return
+        if not (self.targets or self.callback):
             raise BadInput("say when to stop: give steps, max_calls, max_seconds, a target or a callback")
+        if self.eval_every == 0:
+            goal = f"target_{next(iter(self.targets))}" if self.targets else "callback"
+            raise BadInput(
+                f"{goal} can end a run only at an evaluation, and eval_every=0 allows none: "
+                "raise eval_every, or give steps, max_calls or max_seconds"
+            )
 
     def held_machines(self) -> list[int] | None:
         """
@@ -134,13 +158,18 @@ class Options:
             return None
         held: list[int] = []
         for part in str(self.machines).split(","):
-            span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+            span = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
             if not span or not int(span[1]) <= int(span[2] or span[1]) < MAX_MACHINES:
                 raise BadInput(
-                    f"machines must be numbers and rising ranges such as 0-24,30, not {self.machines!r}"
+                    f"machines must be numbers and rising ranges such as 0-24,30, not {shown(self.machines)}"
                 )
             held += range(int(span[1]), int(span[2] or span[1]) + 1)
         return held
+
+
+def check_folder(name: str, path: object) -> None:
+    if path is not None and (not isinstance(path, str | PathLike) or "\0" in str(path)):
+        raise BadInput(f"{name} must be the path of a folder, not {shown(path)}")
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))

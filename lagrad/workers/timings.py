@@ -16,7 +16,10 @@ def read_timings(file: str) -> dict[int, list[float]]:
     path = Path(file).expanduser()
     if not path.exists():
         raise BadInput(f"no such file or run folder: {path}")
-    table = _from_run(path) if path.is_dir() else _from_csv(path)
+    try:
+        table = _from_run(path) if path.is_dir() else _from_csv(path)
+    except (OSError, csv.Error) as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
     if not table:
         raise BadInput(f"{path} holds no timings")
     return dict(table)

@@ -1,5 +1,7 @@
 """What a newcomer gets wrong, or writes in another way than the manual does."""
 
+import errno
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ import lagrad
 from lagrad import algos, problems, schedulers
 from lagrad.errors import BadInput
 from lagrad.launch.cli import invoke
+from lagrad.launch.options import NAMES
 from tests.algos.table import CASES
 from tests.support import noisy
 
@@ -164,3 +167,117 @@ def test_report_says_what_it_takes_and_makes(capfd):
     assert invoke(RUN.replace("--out a", "--out many/a").split()) == 0
     assert invoke(["report", "many"]) == invoke(["report", "many/a", "--out", "figure.pdf"]) == 2
     assert re.search("such as many/a\n.*name it figure.html", capfd.readouterr().err)
+
+
+def one_line(capfd):
+    [line] = capfd.readouterr().err.splitlines()
+    assert len(line) < 600
+    return line
+
+
+@pytest.mark.parametrize("goal", [{"target_loss": 0.1}, {"target_accuracy": 0.5}, {"callback": bool}])
+def test_a_goal_that_is_never_evaluated_needs_another_ending(goal):
+    pieces, options = ("echo", "delayed-sgd", "path"), {"eval_every": 0, "backend": "inline"}
+    with pytest.raises(BadInput, match=f"{next(iter(goal))} .*eval_every=0"):
+        lagrad.run(*pieces, **goal, **options)
+    assert lagrad.run(*pieces, steps=2, target_loss=0.1, **options).summary["steps"] == 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_option_refuses_a_wrong_type(name):
+    deep = []
+    for _ in range(3000):
+        deep = [deep]
+    for value in ({"a": 1}, deep, 1j, 10**400):
+        with pytest.raises(BadInput, match=name) as caught:
+            lagrad.run("echo", "delayed-sgd", "path", **{"steps": 1, "backend": "inline", name: value})
+        assert len(str(caught.value)) < 300
+
+
+def test_devices_may_be_torchs_own():
+    cpu = torch.device("cpu")
+    options = {"device": cpu, "coordinator_device": cpu, "backend": "inline", "out": "a"}
+    assert lagrad.run("echo", "delayed-sgd", "path", steps=1, **options).summary["steps"] == 1
+
+
+@pytest.mark.parametrize("command", ["run", "sweep"])
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("listen = 5555", "listen"),
+        ("name = 5", "name"),
+        ("progress = 'no'", "progress"),
+        ("coordinator_device = 0", "coordinator_device"),
+        ("on_lost_data = [1]", "on_lost_data"),
+        ("target_loss = true", "target_loss"),
+        ("target_loss = " + "9" * 400, "target_loss"),
+        ("max_seconds = 2024-01-31", "max_seconds"),
+        ('out = "a\\u0000"', "out"),
+        ("workers = " + "9" * 5000, "TOML"),
+        ("inject = " + "[" * 3000 + "]" * 3000, "TOML"),
+        ("target_gap" + ".a" * 1500 + " = 1", "target_gap"),
+    ],
+    ids=range(12),
+)
+def test_a_setting_of_the_wrong_type_in_a_file_gets_one_line(command, line, word, capfd):
+    method = "[arms.a]\n" * (command == "sweep") + "algo = 'delayed-sgd'\nschedule = 'path'"
+    Path("a.toml").write_text(f"problem = 'echo'\nsteps = 1\n{line}\n{method}")
+    assert invoke([command, "a.toml"]) == 2
+    assert word in one_line(capfd)
+
+
+def test_endless_brackets_in_a_spec_get_one_short_line(capfd):
+    assert invoke(RUN.replace("path", "delay:tau=" + "[" * 3000 + "]" * 3000).split()) == 2
+    assert "cannot use tau=[[" in one_line(capfd)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "out of memory"),
+        (OSError(errno.ENOMEM, "no"), "out of memory"),
+        (OSError(errno.EIO, "Input/output error", "a\nb"), r"a\nb: Input/output error"),
+    ],
+)
+def test_a_failure_of_the_system_gets_one_line(error, message, monkeypatch, capfd):
+    def fail(*arguments, **options):
+        raise error
+
+    monkeypatch.setattr(lagrad, "run", fail, raising=False)
+    assert invoke(RUN.split()) == 1
+    assert message in one_line(capfd)
+
+
+@pytest.mark.parametrize("method", ["start(self, state)", "work(self, oracle, task)"])
+def test_an_allocation_that_torch_cannot_make_gets_one_line(method, capfd):
+    Path("own.py").write_text(f"import torch\n{PLAIN}    def {method}: torch.empty(2**60)")
+    assert invoke(RUN.replace("delayed-sgd", "own.py:It").split()) == 1
+    assert "out of memory" in one_line(capfd)
+
+
+CODES, SPELLED = "\x1b[2J\x9b\u202e", r"\x1b[2J\x9b\u202e"
+
+
+def test_escape_codes_stay_text_in_errors_and_warnings(caplog):
+    Path("a.csv").write_text(f"{CODES}größe,kind\n,cat\n1,dog\n")
+    with pytest.raises(BadInput) as caught:
+        problems.read_table("a.csv")
+    problems.read_table("a.csv", "kind")
+    assert f"{SPELLED}größe" in str(caught.value)
+    assert f"{SPELLED}größe is missing" in caplog.text
+    assert str(lagrad.RunFailed(f"a\n{CODES}")) == f"a\n{SPELLED}"
+
+
+def test_escape_codes_stay_text_in_all_that_commands_print(capfd):
+    arm = f"[arms.{json.dumps(CODES)}]\nalgo = 'delayed-sgd'\nschedule = 'path'"
+    Path("a.toml").write_text(f"problem = 'echo'\nsteps = 1\nseeds = 1\n{arm}")
+    for command in (
+        [*RUN.split()[:-1], CODES, "--name", CODES, "--progress"],
+        ["sweep", "a.toml", "--out", f"b{CODES}"],
+        ["audit", f"c{CODES}"],
+        ["run", f"--{CODES}"],
+    ):
+        invoke(command)
+        printed = "".join(capfd.readouterr())
+        assert SPELLED in printed
+        assert not {"\x9b", "\u202e"} & set(printed)

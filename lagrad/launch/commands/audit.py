@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from lagrad.errors import printable
+
 
 def audit(folder: Path, /, *, json: bool = False) -> int:
     """Rebuild a run's graph from its trace, and check that no node used what it could not have seen.
@@ -25,7 +27,7 @@ def audit(folder: Path, /, *, json: bool = False) -> int:
     shape = "" if found.depth is None else f", depth {found.depth:,}, size {found.size:,}"
     print(f"audit {'passed' if found.passed else 'FAILED'}: {found.tasks:,} tasks{shape}")
     for finding in found.findings:
-        print(f"  {finding}")
+        print(f"  {printable(finding)}")
     if not found.declared:
         print("note: the scheduler is not a built-in one, so only the rules of every graph were checked")
     if not found.ended:

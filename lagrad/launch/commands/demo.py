@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lagrad
+from lagrad.errors import printable
 from lagrad.launch.folders import new_folder
 
 _WORKERS = 4
@@ -56,7 +57,7 @@ def demo(*, out: Path | None = None) -> None:
         cells = f"{summary['accuracy']:.1%}", calls, f"{summary['depth']:,}", f"{summary['seconds']:.2f}"
         table.add_row(name, _RUNS[name][1], *cells)
     Console(width=100).print("", table, "")
-    print(f"plot: {folder / 'demo.png'}\nnext: lagrad report {folder}/*/")
+    print(f"plot: {printable(folder / 'demo.png')}\nnext: lagrad report {printable(folder)}/*/")
 
 
 def _plot(results: dict[str, "lagrad.Result"], file: Path) -> None:

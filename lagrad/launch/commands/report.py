@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from lagrad.errors import printable
+
 
 def report(*folders: Path, out: Path | None = None) -> None:
     """Write one self-contained HTML page about runs: curves and bounds, staleness, workers, graph, time.
@@ -15,4 +17,4 @@ def report(*folders: Path, out: Path | None = None) -> None:
     """
     from lagrad.analysis.report import report
 
-    print(report(*folders, out=out))
+    print(printable(report(*folders, out=out)))

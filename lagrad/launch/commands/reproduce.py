@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from lagrad.errors import BadInput, check_choice, check_count
+from lagrad.errors import BadInput, check_choice, check_count, printable
 from lagrad.launch.reproduce import EXPERIMENTS
 
 MAX_FULL_BUDGETS = 100
@@ -77,12 +77,12 @@ def reproduce(
     print(f"{name}: {experiment.about}")
     print(f"{experiment.unit}: {budget:,}" + f", a reduced budget (in full {experiment.full:,})" * reduced)
     if part:
-        print("only:", *(f"{label}={','.join(values)}" for label, values in part.items()))
+        print("only:", *(printable(f"{label}={','.join(values)}") for label, values in part.items()))
     print()
     _show(found.table.columns, ([_cell(*entry) for entry in row.items()] for row in rows))
     print(f"\n{experiment.note}\n" if experiment.note else "")
-    print(f"{found.runs} runs, of which {found.reused} had finished before, in {out / 'runs'}")
-    return print(*(f"{kind}: {file}" for kind, file in found.files.items()), sep="\n")
+    print(f"{found.runs} runs, of which {found.reused} had finished before, in {printable(out / 'runs')}")
+    return print(*(f"{kind}: {printable(file)}" for kind, file in found.files.items()), sep="\n")
 
 
 def _part(only: Sequence[str]) -> dict[str, list[str]]:

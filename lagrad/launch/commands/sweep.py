@@ -4,6 +4,8 @@ import math
 import shlex
 from pathlib import Path
 
+from lagrad.errors import printable
+
 
 def sweep(file: Path, /, *, out: Path | None = None, jobs: int | None = None) -> None:
     """Tune several methods over grids and seeds at an equal budget, and compare each at its best.
@@ -36,15 +38,14 @@ def sweep(file: Path, /, *, out: Path | None = None, jobs: int | None = None) ->
     for row in found.best.to_dict("records"):
         table.add_row(*(Text(_cell(row[name], row.get(f"{name}_std"), row["seeds"])) for name in names))
     Console().print(table)
-    print(
-        f"\n{folder} holds best.csv, settings.csv, runs.csv, curves.csv and curves.svg. To see the best runs:"
-    )
-    print(shlex.join(["lagrad", "report", *map(str, found.best_folders), "--out", str(folder)]))
+    files = "best.csv, settings.csv, runs.csv, curves.csv and curves.svg"
+    print(f"\n{printable(folder)} holds {files}. To see the best runs:")
+    print(printable(shlex.join(["lagrad", "report", *map(str, found.best_folders), "--out", str(folder)])))
 
 
 def _cell(value: str | float, spread: float | None, seeds: int) -> str:
     if isinstance(value, str):
-        return value
+        return printable(value)
     if spread is None:
         return f"{value}/{seeds}" if isinstance(value, int) else f"{value:,.0f}"
     mean, std = (f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}" for number in (value, spread))

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from lagrad.errors import BadInput, check_choice
+from lagrad.errors import BadInput, check_choice, check_finite
+from lagrad.launch.options import check_folder
 from lagrad.launch.sweep.plan import BUDGETS, RUN_OPTIONS, TARGETS, Arm
 from lagrad.launch.toml import read_toml
 
@@ -28,6 +29,9 @@ def read_sweep(file: Path) -> dict[str, Any]:
         arms = msgspec.convert(table, _Required).arms
     except msgspec.ValidationError as error:
         raise BadInput(f"{file}: {error}") from None
+    check_folder("out", table.get("out"))
+    for key in TARGETS:
+        check_finite(key, table.get(key))
     return {**table, "arms": {name: _arm(name, arm) for name, arm in arms.items()}}
 
 
