@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from lagrad.errors import BadInput, check_count
+from lagrad.errors import BadInput, check_count, check_type
 from lagrad.problems.arrangement import SelfHelped, arranged
 from lagrad.problems.batches import seeded_globals
-from lagrad.problems.files import Table, read_table
+from lagrad.problems.files import Column, Table, read_idx, read_table
 from lagrad.problems.public import data_folder, mnist_split
 from lagrad.problems.sample import Sample
+from lagrad.problems.scaling import Scaling
 from lagrad.problems.supervised import Supervised
 from lagrad.problems.tuning import suited
 from lagrad.specs import remembered
@@ -41,15 +42,21 @@ def digits(batch_size: int = 32) -> Supervised:
 
 @remembered
 @arranged
-def mnist(batch_size: int = 64, standardise: bool = True) -> Supervised:
-    """A 784-512-512-10 network on MNIST, from LAGRAD_DATA or a checked download."""
-
-    def scaled(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        x = images / 255
-        return x.sub_(_MNIST_MEAN).div_(_MNIST_DEVIATION) if standardise else x, labels
-
-    train, test = scaled(*mnist_split("train")), scaled(*mnist_split("t10k"))
-    model, defaults = _perceptron(784, 512, 512, 10), suited(lr=0.1, gamma=3e-4, room=4)
+def mnist(batch_size: int = 64, standardise: bool = True, data: str | None = None) -> Supervised:
+    """A 784-512-512-10 network on MNIST, or one sized to fit the IDX files in the folder `data`."""
+    check_type("standardise", standardise, bool, "true or false")
+    if data is None:
+        parts = [(images / 255, labels) for images, labels in map(mnist_split, ("train", "t10k"))]
+        mean, deviation, classes = _MNIST_MEAN, _MNIST_DEVIATION, 10
+    else:
+        parts, classes = _own_images(data)
+        # Rounded like MNIST's published figures, so that a copy of MNIST gives the same run.
+        deviation, mean = (round(float(each), 4) for each in torch.std_mean(parts[0][0]))
+    if standardise:
+        for images, _ in parts:
+            images.sub_(mean).div_(deviation or 1)
+    train, test = parts
+    model, defaults = _perceptron(train[0][0].numel(), 512, 512, classes), suited(lr=0.1, gamma=3e-4, room=4)
     return SelfHelped(model, cross_entropy, train, batch_size, test=test, defaults=defaults)
 
 
@@ -88,23 +95,27 @@ def cifar10(batch_size: int = 64, data: str | None = None) -> Supervised:
 @remembered
 @arranged
 def classifier(
-    data: str, label: str | None = None, ignore: Sequence[str] = (), hidden: int = 64, batch_size: int = 32
+    data: str,
+    label: Column | None = None,
+    ignore: Sequence[Column] = (),
+    hidden: int = 64,
+    batch_size: int = 32,
+    header: bool | None = None,
 ) -> Supervised:
-    """A network with one hidden layer on your own LIBSVM, CSV, TSV or npz file."""
+    """A network with one hidden layer on your own LIBSVM, CSV, TSV, npz or IDX files."""
     check_count("hidden", hidden)
-    table = read_table(data, label, ignore)
+    table = read_table(data, label, ignore, header)
     labels, classes = _classes(data, table)
     width = table.features.shape[1]
     if hidden * (width + classes) > MAX_PARAMETERS:
         raise BadInput(f"{data} has {width:,} features: hidden={hidden} passes {MAX_PARAMETERS:,} parameters")
+    scaling = Scaling(table.features[_split_rows(table)[0]])
+    dtype = scaling.centre.numpy().dtype
     if isinstance(table.features, np.ndarray):
-        train, test = _split(TensorDataset(torch.tensor(table.features, dtype=torch.float32), labels), table)
-        seen = table.features[train.indices]
-        scaling = _Scaling(seen.mean(0, dtype=float), seen.std(0, dtype=float))
+        train, test = _split(TensorDataset(torch.from_numpy(table.features.astype(dtype)), labels), table)
         collate = None
     else:
-        train, test = _split(_SparseRows(table.features, labels), table)
-        scaling = _Scaling(np.zeros(width), abs(table.features[train.indices]).max(0).toarray().ravel())
+        train, test = _split(_SparseRows(table.features.astype(dtype), labels), table)
         collate = list
     model = nn.Sequential(scaling, *_perceptron(width, hidden, classes))
     # Each scaled feature adds to the curvature, so wide tables need shorter steps.
@@ -121,6 +132,20 @@ def _perceptron(*widths: int) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), *layers[:-1])
 
 
+def _own_images(data: str) -> tuple[list[tuple[Tensor, Tensor]], int]:
+    """Read training and test images, scaled to at most 1, and count the outputs: label i is output i."""
+    table, shape = read_idx(data)
+    _classes(data, table)
+    if (table.labels % 1).any() or not 0 <= table.labels.min() <= int(table.labels.max()) < MAX_CLASSES:
+        raise BadInput(
+            f"{data}: mnist needs whole labels from 0 to {MAX_CLASSES - 1:,}; classifier takes any"
+        )
+    images, labels = torch.from_numpy(table.features), torch.tensor(table.labels).long()
+    brightest = max(float(images.max()), -float(images.min())) or 1
+    images = images.div_(brightest).float().view(-1, *[1] * (len(shape) == 2), *shape or [1])
+    return [(images[rows], labels[rows]) for rows in _split_rows(table)], int(labels.max()) + 1
+
+
 def _classes(data: str, table: Table) -> tuple[Tensor, int]:
     """Each label's rank among the distinct ones, and their number."""
     values, ranks = np.unique(table.labels, return_inverse=True)
@@ -132,31 +157,23 @@ def _classes(data: str, table: Table) -> tuple[Tensor, int]:
 
 
 def _split(examples: Dataset[Any], table: Table) -> tuple[Subset[Any], Subset[Any]]:
+    train, test = _split_rows(table)
+    return Subset(examples, train), Subset(examples, test)
+
+
+def _split_rows(table: Table) -> tuple[list[int], list[int]]:
     """The file's own training and test rows, or else a random fifth for testing."""
     size = len(table.labels)
     rows = list(range(size)) if table.held_out else np.random.default_rng(0).permutation(size).tolist()
     cut = size - (table.held_out or max(1, size // 5))
-    return Subset(examples, rows[:cut]), Subset(examples, rows[cut:])
-
-
-class _Scaling(nn.Module):
-    """Part of the model, so that the trained one takes the file's own numbers."""
-
-    def __init__(self, centre: Any, spread: Any) -> None:
-        super().__init__()
-        spread = np.where(spread > 1e-7 * abs(centre), spread, np.inf)  # a constant feature says nothing
-        self.centre = nn.Parameter(torch.tensor(centre, dtype=torch.float32), requires_grad=False)
-        self.spread = nn.Parameter(torch.tensor(spread, dtype=torch.float32), requires_grad=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.centre) / self.spread
+    return rows[:cut], rows[cut:]
 
 
 class _SparseRows(Dataset[Any]):
     """Rows of a CSR matrix, made dense a batch at a time."""
 
     def __init__(self, features: Any, labels: Tensor) -> None:
-        self.features, self.labels = features.astype(np.float32), labels
+        self.features, self.labels = features, labels
 
     def __len__(self) -> int:
         return len(self.labels)

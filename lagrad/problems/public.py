@@ -33,7 +33,11 @@ def public_file(name: str) -> Path:
     """The file of that name in `SHA256`, with its checksum verified. Downloads are cached."""
     if (folder := data_folder()) and (local := folder / name).is_file():
         if hashlib.sha256(local.read_bytes()).hexdigest() != SHA256[name]:
-            raise BadInput(f"{local} is damaged or is another file: its sha256 should be {SHA256[name]}")
+            own = f"mnist:data={local.parent}" if name.startswith("mnist/") else f"data={local}"
+            raise BadInput(
+                f"{local} is damaged or is another file: its sha256 should be {SHA256[name]}. "
+                f"To read data of your own, give {own}"
+            )
         return local
 
     import pooch

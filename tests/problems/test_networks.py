@@ -88,6 +88,33 @@ def test_a_classifier_learns_a_file_and_takes_its_raw_numbers(tmp_path, suffix):
     assert result.model(torch.tensor([[1000, -0.001], [1000, 0.001]])).argmax(1).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize(("start", "unit"), [(1.7e9, 1), (1.7e12, 1), (0, 1e40), (0, 1e-50)])
+@pytest.mark.parametrize("suffix", ["csv", "svm"])
+def test_a_feature_that_float32_cannot_hold_is_kept(tmp_path, suffix, start, unit):
+    ticks, file = np.resize([-30, -20, 20, 30], 100), tmp_path / f"data.{suffix}"
+    row = "{},{:.17e}\n" if suffix == "csv" else "{} 1:{:.17e}\n"
+    file.write_text("".join(map(row.format, (ticks > 0).astype(int), start + unit * ticks)))
+    result = trained(build(f"classifier:data={file}" + ",label=0" * (suffix == "csv")), steps=40)
+    assert result.summary["accuracy"] == 1
+    raw = torch.tensor([[start - 25 * unit], [start + 25 * unit]], dtype=torch.float64)
+    assert result.model(raw).argmax(1).tolist() == [0, 1]
+
+
+def test_a_constant_feature_is_not_made_of_rounding_errors(tmp_path):
+    (file := tmp_path / "a.csv").write_text("y,same,x\n" + "0,0.1,-1\n1,0.1,1\n" * 500)
+    scaling = problems.classifier(str(file), "y").model[0]
+    assert scaling(torch.tensor([[0.2, 1]]))[0, 0] == 0
+    assert scaling.centre.dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["classifier", "logistic"])
+def test_a_spec_takes_positions_and_names_that_look_like_numbers(tmp_path, name):
+    (file := tmp_path / "a.csv").write_text("id,x,4.0\n" + "".join(f"n{i},{i},{i % 2}\n" for i in range(9)))
+    fields = ["label=-1,ignore=[0]", "label=4.0,ignore=[id]"]
+    first, second = (build(build(f"{name}:data={file},header=true,{text}").spec) for text in fields)
+    assert first.identity() == second.identity()
+
+
 def test_cifar10_reads_channels_and_keeps_the_files_split(tmp_path, monkeypatch):
     images = np.zeros((3, 32, 32, 3), np.uint8)
     images[:, 0, 1, 2] = 255
