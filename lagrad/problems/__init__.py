@@ -3,8 +3,9 @@
 from lagrad.problems.base import Constants, Problem
 from lagrad.problems.convex import hinge, least_squares, logistic
 from lagrad.problems.derived import coreset, federated, mislabelled, rotated, split
+from lagrad.problems.echo import echo
 from lagrad.problems.files import read_table
-from lagrad.problems.function import Function, echo
+from lagrad.problems.function import Function
 from lagrad.problems.hard import coin, max_chain, pair_chain
 from lagrad.problems.masked import Masked
 from lagrad.problems.networks import cifar10, classifier, digits, mlp, mnist
