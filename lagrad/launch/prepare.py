@@ -11,6 +11,7 @@ from lagrad.algos import Algorithm, Setting
 from lagrad.errors import BadInput
 from lagrad.launch import catalog, torchrun
 from lagrad.launch.checked import Launch, device_of
+from lagrad.launch.memory import check_memory
 from lagrad.launch.options import Options
 from lagrad.launch.process_state import usable_cores
 from lagrad.problems import Problem
@@ -68,6 +69,7 @@ def prepare(
         Plan(problem, fitted, setting, injector, codec, options.threads), options, workers, algorithm
     )
     _check_backend(launch, ranks)
+    check_memory(launch)
     return launch
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lagrad import specs
-from lagrad.errors import BadInput
+from lagrad.errors import BadInput, printable
 from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
 from lagrad.launch.options import Options
@@ -104,7 +104,7 @@ def _progress_bar(launch: Launch, monitor: Monitor, stack: ExitStack) -> Callabl
         Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
     )
     title = launch.options.name or specs.name_of(type(launch.plan.algorithm))
-    task = bar.add_task(title, total=launch.options.steps, note="")
+    task = bar.add_task(printable(title), total=launch.options.steps, note="")
 
     def show(ledger: Ledger) -> None:
         row = monitor.rows[-1] if monitor.rows else {}

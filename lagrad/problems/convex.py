@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lagrad.errors import BadInput, check_count, check_number
 from lagrad.problems.base import Constants, Problem
-from lagrad.problems.files import Table, read_table
+from lagrad.problems.files import Column, Table, read_table
 from lagrad.problems.losses import Array, Hinge, Logistic, Loss, Squared
 from lagrad.problems.sample import Sample
 from lagrad.problems.synthetic import SCALE_LIMIT, check_scale
@@ -160,23 +160,38 @@ def _targets(labels: Array, loss: Loss) -> Array:
 
 @remembered
 def logistic(
-    data: str, label: str | None = None, B: float = 1.0, batch_size: int = 1, ignore: Sequence[str] = ()
+    data: str,
+    label: Column | None = None,
+    B: float = 1.0,
+    batch_size: int = 1,
+    ignore: Sequence[Column] = (),
+    header: bool | None = None,
 ) -> Problem:
     """Logistic regression on a file of two classes, or `mushrooms`: log(1 + exp(-y a . x))."""
-    return Linear(read_table(data, label, ignore), Logistic(), B, batch_size)
+    return Linear(read_table(data, label, ignore, header), Logistic(), B, batch_size)
 
 
 @remembered
 def hinge(
-    data: str, label: str | None = None, B: float = 1.0, batch_size: int = 1, ignore: Sequence[str] = ()
+    data: str,
+    label: Column | None = None,
+    B: float = 1.0,
+    batch_size: int = 1,
+    ignore: Sequence[Column] = (),
+    header: bool | None = None,
 ) -> Problem:
     """A linear SVM on a file of two classes, or `mushrooms`: max(0, 1 - y a . x), which is not smooth."""
-    return Linear(read_table(data, label, ignore), Hinge(), B, batch_size)
+    return Linear(read_table(data, label, ignore, header), Hinge(), B, batch_size)
 
 
 @remembered
 def least_squares(
-    data: str, label: str | None = None, B: float = 1.0, batch_size: int = 1, ignore: Sequence[str] = ()
+    data: str,
+    label: Column | None = None,
+    B: float = 1.0,
+    batch_size: int = 1,
+    ignore: Sequence[Column] = (),
+    header: bool | None = None,
 ) -> Problem:
     """Linear regression on a file, or `mushrooms`: (a . x - y)^2 / 2."""
-    return Linear(read_table(data, label, ignore), Squared(), B, batch_size)
+    return Linear(read_table(data, label, ignore, header), Squared(), B, batch_size)

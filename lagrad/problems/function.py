@@ -7,14 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lagrad.errors import BadInput, check_count
+from lagrad.errors import BadInput
 from lagrad.problems.base import Constants, Parameter, Problem, check_constants
 from lagrad.problems.flat import check_loss
 from lagrad.problems.sample import Sample
-from lagrad.problems.tuning import suited
-from lagrad.specs import remembered
-
-MAX_DIMENSION = 2**31
 
 
 class Function(Problem):
@@ -124,31 +120,3 @@ def _starting_point(x0: Any) -> Tensor:
     whole = not (point.is_floating_point() or point.is_complex())
     dtype = torch.get_default_dtype() if whole else point.dtype
     return point.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-
-class _Echo(Problem):
-    seeds_globals = False
-    # Steps so small that x stays clear of the subnormal numbers, which are slow, for 10^8 updates.
-    defaults = suited(lr=1e-6, gamma=1e-15)
-
-    def __init__(self, dim: int) -> None:
-        self.dim = dim
-
-    def initial(self) -> Tensor:
-        return torch.ones(self.dim)
-
-    def gradient(self, x: Tensor, sample: Sample, out: Tensor) -> None:
-        torch.mul(x, 0.5, out=out)
-
-    def add_gradient(self, x: Tensor, sample: Sample, out: Tensor, alpha: float, spare: Tensor) -> None:
-        out.add_(x, alpha=alpha / 2)
-
-    def evaluate(self, x: Tensor) -> dict[str, Any]:
-        return {"loss": float(x.dot(x)) / 4}
-
-
-@remembered
-def echo(dim: int = 112) -> Problem:
-    """The gradient is x/2 and costs next to nothing, so that a run times the runtime alone."""
-    check_count("dim", dim, most=MAX_DIMENSION)
-    return _Echo(dim)

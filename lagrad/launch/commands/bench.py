@@ -9,7 +9,7 @@ import msgspec
 from cyclopts import Group, Parameter
 
 import lagrad
-from lagrad.errors import BadInput, Interrupted, check_choice, check_count
+from lagrad.errors import BadInput, Interrupted, check_choice, check_count, printable
 from lagrad.launch import torchrun
 from lagrad.launch.commands.runs import stdout_to_stderr
 
@@ -63,7 +63,7 @@ def bench(
 
     def show(text: str, aside: bool = json) -> None:
         if not torchrun.is_follower():
-            print(text, file=sys.stderr if aside else sys.stdout, flush=True)
+            print(printable(text, keep="\n"), file=sys.stderr if aside else sys.stdout, flush=True)
 
     with lagrad.warm(), stdout_to_stderr() if json else nullcontext():
         from lagrad.launch.bench import own, suite, table

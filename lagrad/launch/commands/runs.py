@@ -12,7 +12,7 @@ import msgspec
 from cyclopts import Parameter
 
 import lagrad
-from lagrad.errors import BadInput, RunFailed, check_choice
+from lagrad.errors import BadInput, RunFailed, check_choice, printable
 from lagrad.launch import torchrun
 from lagrad.launch.folders import new_folder
 from lagrad.launch.options import NAMES, Options
@@ -171,7 +171,7 @@ def _described(summary: dict[str, Any], simulated: bool) -> str:
         "digest": summary["digest"],
         "folder": summary["folder"],
     }
-    return "\n".join(f"{name:<13}{text}" for name, text in lines.items() if text)
+    return "\n".join(f"{name:<13}{printable(text)}" for name, text in lines.items() if text)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from lagrad.analysis.metrics import evaluations
 from lagrad.errors import BadInput, check_count
 from lagrad.launch import catalog
 from lagrad.launch.crew import warm
+from lagrad.launch.options import check_folder
 from lagrad.launch.process_state import TorchFlags, usable_cores
 from lagrad.launch.sweep import fingerprint
 from lagrad.launch.sweep.plan import BUDGETS, TARGETS, Arm, Candidate, candidates, seed_list
@@ -56,6 +57,7 @@ def sweep(
         raise BadInput("a sweep needs a budget: steps, max_calls or max_seconds")
     budget = budget or {"steps": options["steps"]}
     check_count("jobs", jobs)
+    check_folder("out", out)
     seeds, problem = seed_list(seeds), catalog.problem(problem)
     options = {"backend": "inline" if max_seconds is None else "process", "checkpoint_seconds": 0, **options}
     methods = candidates(problem, arms, len(seeds), budget, options)

@@ -54,7 +54,7 @@ class Candidate:
 
 
 def seed_list(seeds: int | Sequence[int]) -> list[int]:
-    seeds = without_numpy(seeds)
+    seeds = () if seeds is None else without_numpy(seeds)
     if isinstance(seeds, str) or not isinstance(seeds, Sequence):
         check_count("seeds", seeds, most=MOST_RUNS)
         return list(range(seeds))
