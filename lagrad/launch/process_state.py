@@ -7,7 +7,7 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +48,9 @@ def borrowed(threads: int, device: torch.device) -> Iterator[None]:
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, max(old, 1000))
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        gpus = [device] if device.type == "cuda" else []
+        current = torch.cuda.device(device) if gpus else nullcontext()  # or pinned memory would open GPU 0
+        with current, torch.random.fork_rng(gpus), torch.enable_grad():
             yield
     finally:
         gc.set_threshold(young, middle, old)

@@ -54,6 +54,7 @@ class Ledger(msgspec.Struct):
     calls: dict[str, int] = msgspec.field(default_factory=lambda: {"f": 0, "h": 0})
     oracle_seconds: dict[str, float] = msgspec.field(default_factory=lambda: {"f": 0.0, "h": 0.0})
     turns: dict[int, int] = {}  # nodes granted to each machine
+    supplied: dict[int, int] = {}  # each machine's part of `used`
     depths: dict[int, int] = {}  # of each machine's latest node
     paths: dict[int, float] = {}
 
@@ -127,6 +128,7 @@ class Ledger(msgspec.Struct):
             self.dropped += 1
         else:
             self.used += 1
+            self.supplied[entry.machine] = self.supplied.get(entry.machine, 0) + 1
             self.staleness_sum += entry.staleness
             self.staleness_max = max(self.staleness_max, entry.staleness)
         if entry.loss is not None and entry.oracle == "f":

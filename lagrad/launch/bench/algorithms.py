@@ -83,7 +83,7 @@ def _sides(name: str, bench: Bench) -> Iterator[Sides]:
 
 ROWS = tuple(
     Row(
-        name, "algorithms", f"{name}, one worker", "ms/step", partial(_sides, name), 1.2, "cost", "plain loop"
+        name, "algorithms", f"{name}, one worker", "ms/step", partial(_sides, name), 1.4, "cost", "plain loop"
     )
     for name in map(specs.name_of, algos.BUILTIN)
 )

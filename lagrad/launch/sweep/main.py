@@ -21,7 +21,7 @@ from lagrad.launch.options import check_folder
 from lagrad.launch.process_state import TorchFlags, usable_cores
 from lagrad.launch.sweep import fingerprint
 from lagrad.launch.sweep.plan import BUDGETS, TARGETS, Arm, Candidate, candidates, seed_list
-from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, tabulate
+from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, loss_ceiling, tabulate
 from lagrad.launch.sweep.trials import Trial, in_pool, in_turn
 from lagrad.problems import Problem
 from lagrad.records import Record
@@ -98,7 +98,8 @@ def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, fl
     metrics["gap"] = None if problem.constants.optimum is None else metrics.get("loss")
     if metrics.get(metric) is None:
         raise BadInput(f"the sweep would compare runs by their {metric}, which this problem does not give")
-    return Goal(limit.removeprefix("max_"), amount, metric, level)
+    ceiling = loss_ceiling(metrics.get("loss"), problem.constants.optimum)
+    return Goal(limit.removeprefix("max_"), amount, metric, level, ceiling)
 
 
 @contextmanager
