@@ -10,7 +10,7 @@ import torch
 
 from lagrad.errors import BadInput, RunFailed
 from lagrad.runtime.group import Group
-from lagrad.runtime.mean import Mean
+from lagrad.runtime.mean import Mean, dtype_name, wide
 from lagrad.runtime.storage import from_bytes, to_bytes
 from lagrad.runtime.transport import Arrival, Transport, task_failed
 from lagrad.workers.pool import ALIGNMENT, Pool
@@ -98,7 +98,8 @@ class Collective(Transport):
     def _barrier(self) -> None:
         own = self._mean
         shapes = {
-            name: (str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in own.tensors.items()
+            name: (own.sent_as.get(name) or dtype_name(tensor.dtype), tuple(tensor.shape))
+            for name, tensor in own.tensors.items()
         }
         entered = time.monotonic()
         note = _Note(self._reports, shapes, own.weights, self._last, self._wishes, self._error, entered)
@@ -112,6 +113,7 @@ class Collective(Transport):
             if total != self._scales[name]:
                 tensor.mul_(self._scales[name] / total)
             self._scales[name] = total
+            tensors[name] = tensor.to(getattr(torch, self._shapes[name][0]))
         arrivals = []
         for rank, other in enumerate(notes):
             self._agreed |= other.wishes
@@ -147,14 +149,14 @@ class Collective(Transport):
             }
 
     def _all_reduce(self, note: bytes) -> tuple[Tensors, list[bytes]]:
-        """Sums of the weighted tensors, divided by `_scales`, and every rank's note."""
+        """Sums of the weighted tensors, in float32 or wider and divided by `_scales`, and every rank's note."""
         group, own = self._group, self._mean
         tensors: Tensors = {}
         layouts: dict[torch.dtype, dict[str, tuple[int, ...]]] = {}
-        for name, (dtype_name, shape) in self._shapes.items():
-            dtype = getattr(torch, dtype_name)
+        for name, (sent_as, shape) in self._shapes.items():
+            dtype = getattr(torch, sent_as)
             if _averaged(dtype):
-                layouts.setdefault(dtype, {})[name] = shape
+                layouts.setdefault(wide(dtype), {})[name] = shape
             else:
                 tensors[name] = torch.empty(shape, dtype=dtype, device=group.device)
         # One byte a number, and zeros from all other ranks, survive a sum in any float type.
@@ -171,8 +173,8 @@ class Collective(Transport):
                 tensors[name] = view = part[: math.prod(shape)].view(shape)
                 part[view.numel() :] = 0
                 mine = own.tensors.get(name)
-                if mine is not None and mine.shape == view.shape and mine.dtype == dtype:
-                    torch.mul(mine, own.weights[name] / self._scales[name], out=view)
+                if mine is not None and mine.shape == view.shape and wide(mine.dtype) == dtype:
+                    torch.mul(mine.to(dtype), own.weights[name] / self._scales[name], out=view)
                 else:
                     view.zero_()
             if not place:

@@ -31,6 +31,7 @@ class Step:
                 grant.tensors = None
                 grant.entry.coordinator += now() - began
             self.folded += 1
+        self.mean.finish()
         return True
 
     def result(self, updates: int) -> Result:
