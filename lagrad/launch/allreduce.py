@@ -21,9 +21,11 @@ from lagrad.runtime.collective import Collective
 from lagrad.runtime.group import Group
 from lagrad.runtime.identity import difference
 from lagrad.runtime.journal import Journal
-from lagrad.runtime.storage import from_bytes, to_bytes
+from lagrad.runtime.nccl import NcclGroup
 from lagrad.schedulers import Program
 from lagrad.workers.tree import Packed, pack, unpack
+
+_GROUPS = {"gloo": Group, "nccl": NcclGroup}
 
 
 @contextmanager
@@ -45,7 +47,9 @@ def lead(launch: Launch, journal: Journal, origin: Origin) -> Iterator[Backend]:
         group.log = journal.event
         try:
             _compare(launch, group)
-            group.gather(to_bytes(pack([origin.start, origin.checkpoint, _folder_options(launch)])))
+            group.send(pack(_folder_options(launch)))
+            group.send(origin.start)
+            _send_checkpoint(group, origin.checkpoint)
             for rank in range(group.size):
                 journal.event("joined", worker=rank)
             backend = Backend(
@@ -55,7 +59,7 @@ def lead(launch: Launch, journal: Journal, origin: Origin) -> Iterator[Backend]:
         except RunFailed as error:
             raise _with_deaths(error, crew) from None
         if backend.result:
-            group.gather(to_bytes(backend.result))
+            group.send(backend.result)
 
 
 def follow(launch: Launch, origin: Origin | None) -> Packed:
@@ -67,7 +71,9 @@ def follow(launch: Launch, origin: Origin | None) -> Packed:
             _keep_step(launch, group, origin.program if origin else None)
         except RunFailed as error:  # rank 0 shows the whole traceback
             raise type(error)(str(error).splitlines()[-1]) from None
-        return from_bytes(group.gather(b"")[0])
+        result = group.receive(0)
+        assert result is not None
+        return result
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,9 @@ class _LocalRank:
         store = dist.FileStore(self.store_file, -1)
         store.set(f"ready/{place}", "")
         with suppress(RunFailed, BadInput, KeyboardInterrupt):  # rank 0 has the same error, and shows it
-            _keep_step(self.launch, _local_group(self.launch, place + 1, store))
+            group = _local_group(self.launch, place + 1, store)
+            _keep_step(self.launch, group)
+            group.receive(0)  # nothing comes: it stays until it is ended, so that nobody takes it for lost
         return True
 
 
@@ -93,12 +101,34 @@ def _folder_options(launch: Launch) -> dict[str, Any]:
 
 def _keep_step(launch: Launch, group: Group, program: Callable[..., Program] | None = None) -> None:
     _compare(launch, group)
-    start, checkpoint, folder = unpack(from_bytes(group.gather(b"")[0]))
-    origin = Origin(Packed(*start), Packed(*checkpoint) if checkpoint else None, program)
-    quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False, **folder))
+    folder, start = group.receive(0), group.receive(0)
+    assert folder is not None
+    assert start is not None
+    origin = Origin(start, _receive_checkpoint(group), program)
+    quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False, **unpack(folder)))
     with borrowed(launch.options.threads, group.device), ExitStack() as stack:
         backend = Backend(Collective(launch.plan, group), oracle_here=True)
         supervised(new_session(quiet, backend, Journal(), origin, group.device, stack))
+
+
+def _send_checkpoint(group: Group, checkpoint: Packed | None) -> None:
+    """Each rank gets the state of its own machines only, since that of all may not fit in its memory."""
+    if checkpoint is None or group.size == 1:
+        group.send(None)
+        return
+    tree = unpack(checkpoint, group.device)
+    memories = {machine: Packed(*memory) for machine, memory in tree.pop("memories").items()}
+    group.send(pack(tree))
+    for rank in range(1, group.size):
+        group.send(pack({m: memory for m, memory in memories.items() if group.rank_of(m) == rank}))
+
+
+def _receive_checkpoint(group: Group) -> Packed | None:
+    if (common := group.receive(0)) is None:
+        return None
+    [own] = filter(None, [group.receive(0, keep=rank == group.rank) for rank in range(1, group.size)])
+    memories = {machine: Packed(*memory) for machine, memory in unpack(own).items()}
+    return pack(unpack(common, group.device) | {"memories": memories})
 
 
 def _start_ranks(launch: Launch, crew: Crew) -> dist.Store:
@@ -116,17 +146,15 @@ def _start_ranks(launch: Launch, crew: Crew) -> dist.Store:
 
 
 def _local_group(launch: Launch, rank: int, store: dist.Store) -> Group:
-    options = launch.options
-    return Group(
-        options.backend, store, rank, launch.workers, launch.device(rank), "127.0.0.1", patience_of(options)
-    )
+    kind, patience = _GROUPS[launch.options.backend], patience_of(launch.options)
+    return kind(store, rank, launch.workers, launch.device(rank), "127.0.0.1", patience)
 
 
 def _torchrun_group(launch: Launch, ranks: Ranks) -> Group:
     options = launch.options
     store, _ = ranks.meet("", options.wait_timeout)
     device, address = launch.device(ranks.local_rank), ranks.own_address(store)
-    return Group(options.backend, store, ranks.rank, ranks.size, device, address, patience_of(options))
+    return _GROUPS[options.backend](store, ranks.rank, ranks.size, device, address, patience_of(options))
 
 
 def _compare(launch: Launch, group: Group) -> None:

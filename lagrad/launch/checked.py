@@ -98,7 +98,8 @@ class Launch:
             backend=options.backend,
             workers=self.workers,
             threads=options.threads,
-            device=options.device,
+            # Each rank of nccl has a GPU of its own, so a resume must not give them all that of rank 0.
+            device="cuda" if options.backend == "nccl" and self.workers > 1 else options.device,
             inject=[specs.absolute(specs.describe(injection)) for injection in plan.injector.injections],
             compress=specs.describe(plan.codec) if plan.codec else None,
             options={name: getattr(options, name) for name in _RECORDED_OPTIONS},

@@ -23,6 +23,8 @@ from lagrad.workers.runner import Plan
 
 SLEEPING_WORKERS = 64
 """Workers that mostly sleep out injected delays need no core each, so this many may start by default."""
+SLEEPING_WORKERS_A_GPU = 8
+"""Each process takes a context of some hundred megabytes on its GPU, however little it computes."""
 
 _NEEDS = {
     "prox": "a prox oracle",
@@ -50,17 +52,15 @@ def prepare(
     workers = options.workers or (1 if options.listen or options.connect else None)
     if ranks and options.backend != "inline":
         workers = ranks.size * (options.local_workers or 1)
-    cores = max(usable_cores() // options.threads, 1)
+    busy, sleeping = _default_workers(options)
     scheduler = scheduler.fitted(
-        problem.parts if problem.sharded or isinstance(scheduler, Helpers) else None, workers or cores
+        problem.parts if problem.sharded or isinstance(scheduler, Helpers) else None, workers or busy
     )
     _check_machines(problem, scheduler, options)
     injector = Injector(injections, options.seed, scheduler.machine_count)
     if options.backend == "inline":
         workers = min(workers or scheduler.machine_count, scheduler.machine_count)
-    elif options.backend == "nccl":
-        workers = workers or min(scheduler.width, max(torch.cuda.device_count(), 1))
-    workers = workers or min(scheduler.width, max(cores, SLEEPING_WORKERS if injector.slows else 1))
+    workers = workers or min(scheduler.width, sleeping if injector.slows else busy)
 
     layout = tuple(problem.layout())
     setting = Setting(scheduler, options.steps, options.seed, problem.constants, layout, problem.offers)
@@ -73,10 +73,23 @@ def prepare(
     return launch
 
 
+def _default_workers(options: Options) -> tuple[int, int]:
+    """How many workers this host has room for: if they compute, and if they mostly sleep."""
+    cores = max(usable_cores() // options.threads, 1)
+    if device_of(options.device, 0).type == "cpu":
+        return cores, max(cores, SLEEPING_WORKERS)
+    gpus = torch.cuda.device_count() if options.device == "cuda" else 1
+    if options.backend == "nccl":
+        return gpus, gpus
+    return min(cores, gpus), min(gpus * SLEEPING_WORKERS_A_GPU, SLEEPING_WORKERS)
+
+
 def _with_environment(options: Options) -> Options:
     found: dict[str, Any] = {"device": str(options.device)}
-    if options.backend == "nccl" and options.device == "cpu":
+    if options.backend == "nccl" and found["device"].partition(":")[0] == "cpu":
         found["device"] = "cuda"
+    if options.coordinator_device is not None:
+        found["coordinator_device"] = str(options.coordinator_device)
     if options.backend == "process":
         names = [
             "machines",
@@ -128,8 +141,7 @@ def _check_machines(problem: Problem, scheduler: Scheduler, options: Options) ->
 def _check_backend(launch: Launch, ranks: torchrun.Ranks | None) -> None:
     options, plan, scheduler = launch.options, launch.plan, launch.plan.setting.scheduler
     backend, address = options.backend, options.listen or options.connect
-    for device in (options.device, options.coordinator_device or "cpu"):
-        device_of(device, 0)
+    device_of(options.coordinator_device or "cpu", 0)
     if address:
         tcp_endpoint(address)
         if backend != "process" or ranks:
@@ -150,8 +162,8 @@ def _check_backend(launch: Launch, ranks: torchrun.Ranks | None) -> None:
     for what, present in refused.items():
         if present:
             raise BadInput(f"the {backend} back end cannot run {what}: use the process back end")
-    here = ranks.local_size if ranks else launch.workers
-    if backend == "nccl" and len({launch.device(place) for place in range(here)}) < here:
+    # torchrun's ranks may each name or see other GPUs, so they compare theirs when they meet.
+    if backend == "nccl" and not ranks and launch.workers > _default_workers(options)[0]:
         raise BadInput(
-            f"nccl needs a GPU for each of this host's {here} workers: use gloo where they share one"
+            f"nccl needs a GPU for each of this host's {launch.workers} workers: use gloo where they share one"
         )

@@ -9,17 +9,13 @@ import msgspec
 import torch
 
 from lagrad.errors import BadInput, RunFailed
-from lagrad.runtime.group import Group
+from lagrad.runtime.group import Group, Shapes
 from lagrad.runtime.mean import Mean, dtype_name, wide
-from lagrad.runtime.storage import from_bytes, to_bytes
 from lagrad.runtime.transport import Arrival, Transport, task_failed
 from lagrad.workers.pool import ALIGNMENT, Pool
 from lagrad.workers.runner import Plan, Runner
 from lagrad.workers.task import Job, Report, Tensors, size_of
 from lagrad.workers.tree import Packed, pack, unpack
-
-Shapes = dict[str, tuple[str, tuple[int, ...]]]
-"""The dtype and shape of each name."""
 
 
 class _Note(msgspec.Struct, array_like=True):
@@ -31,7 +27,7 @@ class _Note(msgspec.Struct, array_like=True):
     last: dict[str, int]  # the last task to return each name that is not averaged
     wishes: int
     error: tuple[bool, str] | None
-    clock: float
+    began: float  # its round, on its own clock
 
 
 class Collective(Transport):
@@ -40,8 +36,6 @@ class Collective(Transport):
     That needs every rank to know the tensors' shapes and the notes' length beforehand. They are taken to be
     those of the last barrier, and when the notes show otherwise the all-reduce is made again.
     """
-
-    now = staticmethod(time.monotonic)
 
     def __init__(self, plan: Plan, group: Group) -> None:
         self._group = group
@@ -56,8 +50,13 @@ class Collective(Transport):
         self._error: tuple[bool, str] | None = None  # whether it is bad input, and its text
         self._begin_round()
 
+    def now(self) -> float:
+        """It stands still from a round's first grant to its barrier, as all ranks begin their tasks at once."""
+        return self._began or time.monotonic()
+
     def submit(self, job: Job, tensors: Tensors) -> None:
-        if job.slot.machine % self._group.size != self._group.rank or self._error:
+        self._began = self.now()
+        if self._group.rank_of(job.slot.machine) != self._group.rank or self._error:
             return
         try:
             report, outputs = self._runner.run(job, tensors)
@@ -82,15 +81,21 @@ class Collective(Transport):
         return agreed
 
     def memories(self) -> dict[int, Packed]:
-        shares = self._group.gather(to_bytes(pack(self._runner.recall_all())))
-        trees = [unpack(from_bytes(share)) for share in shares]
-        return {machine: Packed(*memory) for tree in trees for machine, memory in tree.items()}
+        """Rank 0, which writes the checkpoints, gets those of all machines, and any other rank its own."""
+        group, memories = self._group, self._runner.recall_all()
+        for root in range(1, group.size):
+            if root == group.rank:
+                group.send(pack(memories))
+            elif share := group.receive(root, keep=group.rank == 0):
+                memories |= {machine: Packed(*memory) for machine, memory in unpack(share).items()}
+        return memories
 
     def restore(self, memories: dict[int, Packed]) -> None:
         group = self._group
-        self._runner.reset({m: memory for m, memory in memories.items() if m % group.size == group.rank})
+        self._runner.reset({m: memory for m, memory in memories.items() if group.rank_of(m) == group.rank})
 
     def _begin_round(self) -> None:
+        self._began = 0.0
         self._mean = Mean()
         self._reports: list[tuple[Report, int]] = []
         self._last: dict[str, int] = {}
@@ -101,8 +106,8 @@ class Collective(Transport):
             name: (own.sent_as.get(name) or dtype_name(tensor.dtype), tuple(tensor.shape))
             for name, tensor in own.tensors.items()
         }
-        entered = time.monotonic()
-        note = _Note(self._reports, shapes, own.weights, self._last, self._wishes, self._error, entered)
+        began = self.now()
+        note = _Note(self._reports, shapes, own.weights, self._last, self._wishes, self._error, began)
         notes, tensors = self._exchange(msgspec.msgpack.encode(note))
         for name, tensor in tensors.items():
             if not _averaged(tensor.dtype):
@@ -117,10 +122,8 @@ class Collective(Transport):
         arrivals = []
         for rank, other in enumerate(notes):
             self._agreed |= other.wishes
-            # Clocks differ between hosts, so each rank's tasks are timed back from its entry to the barrier.
-            arrivals += [
-                Arrival(r, {}, rank, r.finished - other.clock + entered, n) for r, n in other.reports
-            ]
+            # Clocks differ between hosts, so each rank's tasks are timed from the start of its round.
+            arrivals += [Arrival(r, {}, rank, r.finished - other.began + began, n) for r, n in other.reports]
         arrivals.sort(key=lambda arrival: arrival.report.task)
         arrivals[0].tensors = tensors
         self._arrivals.extend(arrivals)
@@ -179,7 +182,7 @@ class Collective(Transport):
                     view.zero_()
             if not place:
                 tail.copy_(torch.frombuffer(rider, dtype=torch.uint8))
-            group.sum(flat)
+            group.sum(torch.view_as_real(flat) if flat.is_complex() else flat)
             texts = texts or tail.real.to(torch.uint8).cpu().numpy().tobytes()
         return tensors, [
             texts[start : start + self._note_bytes] for start in range(0, len(texts), self._note_bytes)

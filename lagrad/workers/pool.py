@@ -42,11 +42,15 @@ def lease(
 
 
 class Mapping:
-    """A growing file, this process's or a peer's, seen as blocks."""
+    """A growing file, this process's or a peer's, seen as blocks.
+
+    With `pinned`, its blocks are page-locked through the GPU that is current now.
+    """
 
     def __init__(self, file: IO[bytes], pinned: bool) -> None:
         self.file = file
         self.pinned = pinned
+        self._gpu = torch.cuda.current_device() if pinned else -1
         self._whole = np.empty(0, np.uint8)
         self._blocks: dict[int, Block] = {}
         self._offsets: dict[int, int] = {}
@@ -63,7 +67,7 @@ class Mapping:
             block = self._blocks[offset] = Block(offset, self._whole[offset : offset + size])
             self._offsets[block.memory.ctypes.data] = offset
             if self.pinned and size >= mmap.PAGESIZE:
-                _pin(block.memory)
+                _pin(block.memory, self._gpu)
         return block
 
     def offset_of(self, tensor: Tensor) -> int | None:
@@ -119,7 +123,14 @@ def _nameless_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _pin(memory: np.ndarray) -> None:
+def _pin(memory: np.ndarray, gpu: int) -> None:
+    # Both calls open the current GPU, which in a new thread or after the run is GPU 0.
     cuda, address = torch.cuda.cudart(), memory.ctypes.data
-    torch.cuda.check_error(cuda.cudaHostRegister(address, memory.nbytes, 0))
-    weakref.finalize(memory, cuda.cudaHostUnregister, address).atexit = False
+
+    def unpin() -> None:
+        with torch.cuda.device(gpu):
+            cuda.cudaHostUnregister(address)
+
+    with torch.cuda.device(gpu):
+        torch.cuda.check_error(cuda.cudaHostRegister(address, memory.nbytes, 0))
+    weakref.finalize(memory, unpin).atexit = False

@@ -3,15 +3,20 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import lagrad
 from lagrad import problems
 from lagrad.analysis.audit import audit
+from lagrad.runtime import group
+from lagrad.runtime.transport import Patience
+from lagrad.workers.tree import pack, unpack
 from tests.algos.table import CASES
 from tests.cluster.rig import PROBLEMS, alone, flags
 from tests.support import wait_for
@@ -54,6 +59,53 @@ def test_other_dtypes_are_averaged(dtype):
     shards = problems.Sharded([towards(2), towards(6)])
     result = lagrad.run(shards, "minibatch-sgd:lr=1", "layer:machines=2", steps=2, backend="gloo", workers=2)
     assert result.x.tolist() == [4, 4, 4]
+
+
+def test_state_crosses_in_messages_of_a_bounded_size(monkeypatch):
+    monkeypatch.setattr(group, "MESSAGE_BYTES", 1000)
+    sizes, start = [], group._start_broadcast
+    monkeypatch.setattr(
+        group, "_start_broadcast", lambda *given: sizes.append(given[1].nbytes) or start(*given)
+    )
+    rng, store = torch.Generator().manual_seed(0), dist.HashStore()
+    tree = {
+        "flag": torch.tensor(True),
+        "large": torch.randn(50, 101, generator=rng, dtype=torch.float64),
+        "small": [torch.randn(3, generator=rng).bfloat16(), torch.arange(5), torch.empty(0, 2)],
+        "step": 7,
+    }
+
+    def rank(number):
+        member = group.Group(store, number, 3, torch.device("cpu"), "127.0.0.1", Patience(60, 60, 60, False))
+        if number == 1:
+            return member, member.send(pack(tree)), member.send(None)
+        return member, member.receive(1, keep=number == 0), member.receive(1)
+
+    with ThreadPoolExecutor(3) as threads:
+        (_, kept, nothing), _, (_, passed, _) = threads.map(rank, range(3))
+    torch.testing.assert_close(unpack(kept), tree, rtol=0, atol=0)
+    assert (nothing, passed, max(sizes)) == (None, None, 1000)
+
+
+def test_the_state_of_every_rank_is_saved_and_given_back(tmp_path):
+    pieces = "digits", "diloco", "intermittent:machines=4,k=2"
+    lagrad.run(*pieces, steps=2, backend="gloo", workers=3, out=tmp_path, eval_every=0)
+    resumed = lagrad.resume(tmp_path, steps=4, workers=2)
+    assert_close(resumed.x, lagrad.run(*pieces, steps=4, backend="inline").x)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_the_trace_times_the_tasks_of_every_rank(tmp_path, slow):
+    """A sleep sets the least time of a task, whatever the load."""
+    inject = ["slow:ms=10", f"slow:machine={slow},ms=60"]
+    options = {"backend": "gloo", "workers": 2, "inject": inject, "eval_every": 0, "out": tmp_path}
+    lagrad.run("echo", "minibatch-sgd", "layer:machines=2", steps=5, **options)
+    entries = list(lagrad.Record(tmp_path).trace())
+    for machine in (0, 1):
+        longest = max(entry.finished - entry.started for entry in entries if entry.machine == machine)
+        assert longest >= (0.03 if machine == slow else 0.005)
+    assert entries[1].granted < entries[0].finished
+    assert audit(tmp_path).passed
 
 
 def test_three_hosts_with_batch_statistics_and_sampled_machines(rig):

@@ -227,3 +227,36 @@ def test_a_new_job_does_not_take_up_an_earlier_one(rig):
     words = "-m", "lagrad", *flags(*RUN[:3], 5)
     rig.torchrun(*words).ends()
     assert "run holds another run" in rig.torchrun(*words).ends(1).err
+
+
+NCCL_SCRIPT = """
+import os, pytest, torch, lagrad
+from lagrad.launch import checked
+from tests.cluster.problems import regression
+from tests.runtime.gpu_stand_ins import Gpus
+
+rank, patch, chosen = int(os.environ["LOCAL_RANK"]), pytest.MonkeyPatch(), []
+visible, device = {visible}, {device}
+Gpus(patch, len(visible), lambda _: visible[chosen[-1].index])
+on_gpu = checked.Launch.device
+patch.setattr(checked.Launch, "device", lambda *given: chosen.append(on_gpu(*given)) or torch.device("cpu"))
+patch.setattr(checked.Launch, "coordinator_device", torch.device("cpu"))
+pieces = regression(), "local-sgd:lr=0.01", "intermittent:machines=2,k=2"
+lagrad.run(*pieces, steps=3, backend="nccl", device=device, out="run")
+"""
+
+
+@pytest.mark.parametrize(("visible", "device"), [("'ab'", "f'cuda:{rank}'"), ("'ab'[rank]", "'cuda'")])
+def test_nccl_ranks_may_each_name_or_see_their_own_gpu(rig, visible, device):
+    rig.torchrun(rig.script(NCCL_SCRIPT.format(visible=visible, device=device))).ends()
+    record, expected = (
+        lagrad.Record(rig.out),
+        alone("regression", "local-sgd:lr=0.01", "intermittent:machines=2,k=2", 3),
+    )
+    assert record.summary["loss"] == pytest.approx(expected.summary["loss"], rel=1e-4)
+    assert record.settings.device == "cuda"  # so that a resume does not put both ranks on GPU 0
+
+
+def test_nccl_ranks_on_one_gpu_are_refused(rig):
+    job = rig.torchrun(rig.script(NCCL_SCRIPT.format(visible="'ab'", device="'cuda:1'")))
+    assert "ranks 0 and 1 share one" in job.ends(1).err
