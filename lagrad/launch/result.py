@@ -12,6 +12,7 @@ from lagrad.analysis.bounds import for_run
 from lagrad.launch.checked import Launch
 from lagrad.problems.base import Buffers, Problem
 from lagrad.runtime.evaluation import Snapshot
+from lagrad.runtime.ledger import Ledger
 from lagrad.runtime.session import Session
 from lagrad.runtime.storage import digest
 from lagrad.workers.task import Tensors
@@ -57,6 +58,9 @@ def summarise(
     warnings = list(session.warnings)
     if ledger.lost:
         warnings.append(f"{ledger.lost} tasks were left out, because nobody held their data")
+    supplied = _supplied(launch, ledger)
+    if supplied and (starved := _starved(launch, supplied)):
+        warnings.append(starved)
     if blow_up := _blow_up(launch, session, output):
         warnings.append(blow_up)
     if (radius := plan.problem.constants.B) and (norm := float(output.x.norm())) > radius * _ROUNDING:
@@ -74,6 +78,7 @@ def summarise(
         "updates": ledger.updates,
         "dropped": ledger.dropped,
         "staleness": {"mean": ledger.staleness_sum / max(ledger.used, 1), "max": ledger.staleness_max},
+        "shares": supplied and [count / ledger.used for count in supplied],
         "seconds": ledger.seconds,
         "startup_seconds": startup_seconds,
         "critical_seconds": ledger.critical_seconds,
@@ -94,6 +99,36 @@ def summarise(
         },
         "warnings": warnings,
     }
+
+
+def _supplied(launch: Launch, ledger: Ledger) -> list[int] | None:
+    """How many of the results that the algorithm used came from each machine.
+
+    None if it used none, or if the run went on from a checkpoint that lacks these counts.
+    """
+    counts = [
+        ledger.supplied.get(machine, 0) for machine in range(launch.plan.setting.scheduler.machine_count)
+    ]
+    return counts if sum(counts) == ledger.used > 0 else None
+
+
+def _starved(launch: Launch, supplied: list[int]) -> str | None:
+    """A warning if some shard had less than half of an even share, and the run is long enough to tell."""
+    scheduler, even = launch.plan.setting.scheduler, sum(supplied) / len(supplied)
+    sampled = scheduler.barrier and scheduler.width < len(supplied)  # every shard had the same chance
+    enough = min(even / 2, even - 2 * math.sqrt(even))
+    starved = [machine for machine, count in enumerate(supplied) if count < enough]
+    own_data = (
+        launch.plan.problem.sharded or "steps" in launch.plan.problem.offers
+    )  # as ranks of `attach` have
+    if sampled or not own_data or not starved:
+        return None
+    worst = min(starved, key=supplied.__getitem__)
+    others = f" ({len(starved):,} of the {len(supplied):,} shards fell short)" if len(starved) > 1 else ""
+    return (
+        f"the shard of machine {worst} supplied {supplied[worst]:,} of the {sum(supplied):,} results that were "
+        f"used, against an even share of {even:,.0f}{others}: the model leans towards the other shards' data"
+    )
 
 
 def _blow_up(launch: Launch, session: Session, output: Snapshot) -> str | None:
