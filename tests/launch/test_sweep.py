@@ -83,6 +83,40 @@ def test_best_settings_costs_and_curves_match_the_closed_form(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("eval_every", [None, 0])
+@pytest.mark.parametrize("steps", [8, 266])
+def test_a_loss_that_blows_up_but_stays_finite_has_diverged(tmp_path, steps, eval_every):
+    """A step multiplies the loss by 4, by 1.004 and by a quarter. After 266 the first is near 1e160."""
+    arms = {"a": Arm("delayed-sgd", "path", grid={"lr": [3, 2.002, 0.5]})}
+    found = lagrad.sweep(bowl(), arms, steps=steps, seeds=2, jobs=1, eval_every=eval_every, out=tmp_path)
+    assert list(found.settings["settings"]) == ["lr=0.5", "lr=2.002", "lr=3"]
+    assert list(found.settings["diverged"]) == [0, 0, 2]
+    assert list(found.settings["loss"].isna()) == [False, False, True]
+    assert found.curves["max"].max() <= 10.5
+
+
+def test_noise_around_a_start_at_the_optimum_is_no_divergence():
+    problem = problems.Function(
+        torch.zeros(1),
+        grad=lambda x, rng: x + torch.randn(1, generator=rng),
+        value=lambda x: float(x @ x) / 2,
+    )
+    runs = lagrad.sweep(problem, {"a": Arm("delayed-sgd:lr=0.1", "path")}, steps=20, seeds=1, jobs=1).runs
+    assert runs["loss"][0] > 0
+    assert not runs["diverged"][0]
+
+
+def test_a_blown_up_loss_counts_also_where_runs_are_compared_by_accuracy():
+    inputs = torch.tensor([[1.0, 0.0], [0.0, 1.0]])
+    model = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    data = inputs, torch.tensor([0, 1])
+    problem = problems.Supervised(model, lambda out, y: (out - inputs[y]).square().mean(), data, 2, test=data)
+    arms = {"a": Arm("delayed-sgd", "path", grid={"lr": [6, 1]})}
+    found = lagrad.sweep(problem, arms, steps=21, target_accuracy=1.0, seeds=1, jobs=1)
+    assert list(found.runs["diverged"]) == [True, False]
+
+
 def test_the_spread_is_that_of_the_same_runs_made_alone():
     parts = "delayed-sgd:lr=0.1", "delay:tau=3"
     best = lagrad.sweep(bowl(1.0), {"a": Arm(*parts)}, max_calls=30, seeds=[2, 5, 7], jobs=1).best

@@ -1,5 +1,6 @@
 """What a sweep found, as tables."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,21 @@ from lagrad.analysis.graph import Floats
 _CURVE_POINTS = 51
 _CANDIDATE = ["arm", "settings"]
 _SIZES = ("calls", "depth", "size", "seconds")
+_BLOW_UP = 10
+
+
+def loss_ceiling(first: float | None, optimum: float | None) -> float:
+    """The loss above which a run has diverged, given the loss at the starting point.
+
+    The rise is measured against the first gap or loss, but at least against 1, so that noise around a start
+    near the optimum does not count.
+
+    >>> loss_ceiling(2.5, None), loss_ceiling(-4, None), loss_ceiling(1002, 1000), loss_ceiling(0, 0)
+    (27.5, 36, 1022, 10)
+    """
+    if first is None or not math.isfinite(first):
+        return math.inf
+    return first + _BLOW_UP * max(abs(first - (optimum or 0)), 1)
 
 
 class Goal(NamedTuple):
@@ -24,6 +40,7 @@ class Goal(NamedTuple):
     budget: float
     metric: str
     target: float | None
+    ceiling: float = math.inf  # a run whose loss ends above it has diverged
 
     @property
     def sign(self) -> int:
@@ -80,7 +97,7 @@ class Sweep:
 
     def plot(self, path: str | Path) -> None:
         """Draw each arm's best curve, with the range over seeds shaded."""
-        axis, _, metric, target = self.goal
+        axis, metric, target = self.goal.axis, self.goal.metric, self.goal.target
         rows = self.best[_CANDIDATE].merge(self.curves)
         lines = rows.groupby(_CANDIDATE, sort=False)
         arms = {f"{arm} ({_rounded(settings)})": one for (arm, settings), one in lines}
@@ -108,10 +125,18 @@ def tabulate(outcomes: Sequence[Outcome], goal: Goal) -> Sweep:
     return Sweep(best, settings, runs, _curves(outcomes, goal), goal)
 
 
+def _diverged(outcome: Outcome, goal: Goal) -> bool:
+    """Whether the run met NaN or infinity, or ended with a loss that is finite but has blown up."""
+    values, losses = outcome.evaluations[goal.metric], outcome.evaluations["loss"]
+    if outcome.diverged or not len(values) or not np.isfinite(values[-1]):
+        return True
+    return goal.ceiling < math.inf and not losses[-1] <= goal.ceiling
+
+
 def _row(outcome: Outcome, goal: Goal) -> dict[str, Any]:
     columns = outcome.evaluations
     values = columns[goal.metric]
-    diverged = outcome.diverged or not (len(values) and np.isfinite(values[-1]))
+    diverged = _diverged(outcome, goal)
     row = {"arm": outcome.arm, "settings": outcome.settings, "seed": outcome.seed, "diverged": diverged}
     row[goal.metric] = np.nan if diverged else values[-1]
     row |= {name: columns[name].max(initial=0) for name in _SIZES}
@@ -139,9 +164,11 @@ def _curves(outcomes: Sequence[Outcome], goal: Goal) -> pd.DataFrame:
     values = []
     for outcome in outcomes:
         x, y = outcome.evaluations[goal.axis], outcome.evaluations[goal.metric]
+        if diverged := _diverged(outcome, goal):
+            y = np.where(outcome.evaluations["loss"] > goal.ceiling, np.nan, y)
         # A point takes the last evaluation at or before it. The last step may overshoot the budget.
         held = np.append(np.nan, y)[np.searchsorted(np.minimum(x, goal.budget), points, side="right")]
-        values.append(np.where(outcome.diverged & (points > x.max(initial=0)), np.nan, held))
+        values.append(np.where(diverged & (points > x.max(initial=0)), np.nan, held))
     long = pd.DataFrame([outcome[:2] for outcome in outcomes], columns=_CANDIDATE)
     long = long.loc[long.index.repeat(len(points))]
     long = long.assign(**{goal.axis: np.tile(points, len(outcomes))}, value=np.concatenate(values))
