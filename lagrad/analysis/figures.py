@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lagrad.analysis.graph import Floats, Graph
 from lagrad.analysis.plots import COLORS, FAINT, MUTED, curves, figure, plain
-from lagrad.analysis.timing import TimeSplit
+from lagrad.analysis.timing import Spans, TimeSplit
 
 Columns = Mapping[str, Floats]
 """A run's evaluations: "calls", "depth", "seconds", its metrics and "bound", with NaN for what is absent."""
@@ -25,7 +25,7 @@ GREY = "#b5bcc9"
 WIDE, HALF = 11.0, 5.4
 
 _PARTS = {"critical": BLUE, "compute": "#8fb2ea", "coordinator": ORANGE, "transfer": GREEN, "waiting": GREY}
-_OUTCOMES = {"applied": BLUE, "held": PURPLE, "dropped": PINK, "lost": ORANGE}
+_OUTCOMES = {"applied": BLUE, "held": PURPLE, "dropped": PINK, "lost": ORANGE, "abandoned": MUTED}
 _MOST_BINS = 60
 _MOST_LANES = 32
 _FIRST_TASKS_A_LANE = 12
@@ -35,6 +35,7 @@ _GRAPH_MACHINES, _GRAPH_TASKS_A_MACHINE, _GRAPH_DOTS = 8, 6, 12
 def progress(path: Path, metric: str, runs: Mapping[str, Columns]) -> None:
     """A metric against calls, depth and seconds. The gap comes with its bounds, on logarithmic axes."""
     values = np.concatenate([run[metric] for run in runs.values()])
+    values = values[np.isfinite(values)]  # a run that diverged must not cost the others their scale
     positive = values[values > 0]
     is_gap = metric == "gap" and len(positive) > 0
     wide_range = metric == "loss" and 0 < values.min() < values.max() / 10
@@ -103,22 +104,18 @@ def staleness(path: Path, g: Graph) -> None:
             axes.legend()
 
 
-def timeline(path: Path, g: Graph) -> None:
-    """The first tasks one by one, beside how busy each worker was over the whole run."""
-    rows = np.flatnonzero(g.ran)
-    workers, lane = np.unique(np.nan_to_num(g.worker[rows]).astype(int), return_inverse=True)
+def timeline(path: Path, spans: Spans) -> None:
+    """The start of the run task by task, beside how busy each worker was over the whole of it."""
+    workers, lane = np.unique(spans.worker, return_inverse=True)
     group = -(-len(workers) // _MOST_LANES)
     lanes = -(-len(workers) // group)
     with figure(path, 2, size=(WIDE, 1.6 + 0.16 * max(lanes, 4))) as [first, whole]:
-        shown = np.flatnonzero(lane < _MOST_LANES)
-        shown = shown[
-            np.argsort(g.started[rows[shown]], kind="stable")[: _FIRST_TASKS_A_LANE * max(lanes, 3)]
-        ]
-        _first_tasks(first, g, rows[shown], lane[shown])
+        _first_tasks(first, spans, lane, _FIRST_TASKS_A_LANE * max(lanes, 3))
         _name_lanes(first, workers[:_MOST_LANES])
 
-        edges = np.linspace(0, g.released.max(), 161)
-        busy = [_busy(g.started[mine], g.finished[mine], edges) for mine in _split(rows, lane // group)]
+        edges = np.linspace(0, spans.end, 161)
+        groups = _split(np.arange(len(lane)), lane // group)
+        busy = [_busy(spans.started[mine], spans.finished[mine], edges) for mine in groups]
         members = np.bincount(np.arange(len(workers)) // group)
         image = whole.imshow(
             np.array(busy) / members[:, None],
@@ -164,14 +161,19 @@ def first_layers(path: Path, g: Graph) -> None:
         axes.grid(False)
 
 
-def _first_tasks(axes: Axes, g: Graph, rows: Any, lane: Any) -> None:
-    colors = [_OUTCOMES[outcome.decode()] for outcome in g.outcome[rows]]
-    axes.hlines(lane, g.granted[rows], g.arrived[rows], color=GREY, linewidth=1, zorder=1)
-    lengths = g.finished[rows] - g.started[rows]
-    axes.barh(lane, lengths, 0.7, g.started[rows], color=colors, edgecolor=FAINT, linewidth=0.4)
-    axes.set(title=f"The first {len(rows)} tasks", ylabel="worker")
-    axes.set_xlim(left=0)
-    if len(set(colors)) > 1:
+def _first_tasks(axes: Axes, spans: Spans, lane: Any, most: int) -> None:
+    """It ends where the first task that is left out begins, so that every gap is a worker's idle time."""
+    rows = np.flatnonzero(lane < _MOST_LANES)
+    rows = rows[np.argsort(spans.started[rows], kind="stable")]
+    rows = rows[spans.finished[rows] > spans.started[rows]]
+    until = spans.started[rows[most]] if len(rows) > most else spans.end
+    rows, lane = rows[:most], lane[rows[:most]]
+    colors = [_OUTCOMES[outcome.decode()] for outcome in spans.outcome[rows]]
+    axes.hlines(lane, spans.granted[rows], spans.arrived[rows], color=GREY, linewidth=1, zorder=1)
+    lengths = spans.finished[rows] - spans.started[rows]
+    axes.barh(lane, lengths, 0.7, spans.started[rows], color=colors, edgecolor=FAINT, linewidth=0.4)
+    axes.set(title="The first tasks", ylabel="worker", xlim=(0, until or spans.end))
+    if set(colors) - {BLUE}:
         keys = [Patch(color=color, label=name) for name, color in _OUTCOMES.items() if color in colors]
         axes.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderaxespad=0)
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from lagrad.analysis.audit import Audit, audit_graph
 from lagrad.analysis.bounds import of_same_kind
 from lagrad.analysis.graph import Floats, Graph
 from lagrad.analysis.metrics import METRICS, evaluations
-from lagrad.analysis.timing import TimeSplit, time_split
+from lagrad.analysis.timing import TimeSplit, time_split, worker_spans
 from lagrad.errors import BadInput
 from lagrad.records import Record
 
@@ -105,12 +106,12 @@ def _study(record: Record, name: str, stem: Path | None) -> _Run:
     run.split = time_split(graph)
     done = graph.done
     if stem and done.ran.any() and done.staleness.min() >= 0:
-        drawings = {"staleness": figures.staleness, "graph": figures.first_layers}
-        if run.split.seconds:
-            drawings["timeline"] = figures.timeline
-        for kind, draw in drawings.items():
+        for kind, draw in {"staleness": figures.staleness, "graph": figures.first_layers}.items():
             run.figures[kind] = stem.with_name(f"{stem.name}-{kind}.svg")
             draw(run.figures[kind], done)
+        if (spans := worker_spans(graph, record.settings.workers)).end:
+            run.figures["timeline"] = stem.with_name(f"{stem.name}-timeline.svg")
+            figures.timeline(run.figures["timeline"], spans)
     return run
 
 
@@ -127,12 +128,24 @@ def _bounds(record: Record, summary: Mapping[str, Any], columns: Mapping[str, Fl
 def _render(**values: Any) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"shown": _shown, "embedded": _embedded, "fields": msgspec.structs.asdict}
+    environment.filters["clock"] = _clock
     template = environment.from_string((files(__package__) / "report.html").read_text(encoding="utf-8"))
     return template.render(most_events=_MOST_EVENTS, **values)
 
 
 def _embedded(image: Path) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(image.read_bytes()).decode()}"
+
+
+def _clock(time: object) -> str:
+    """A Unix time as a date and time in UTC.
+
+    >>> _clock(1799000000.25)
+    '2027-01-03 18:13:20.250'
+    """
+    if not isinstance(time, int | float) or not 0 <= time < 1e11:
+        return _shown(time)
+    return datetime.fromtimestamp(time, UTC).replace(tzinfo=None).isoformat(" ", "milliseconds")
 
 
 def _shown(value: object) -> str:
@@ -148,7 +161,9 @@ def _shown(value: object) -> str:
         case list():
             text = ", ".join(map(_shown, value[:_MOST_CHARACTERS]))
         case dict():
-            text = ", ".join(f"{key}: {_shown(item)}" for key, item in value.items())
+            text = ", ".join(
+                f"{key}: {item if key == 'pid' else _shown(item)}" for key, item in value.items()
+            )
         case _:
             text = str(value)
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"

@@ -1,11 +1,12 @@
-"""A run's wall-clock against the least that its graph allows."""
+"""Where a run's time went: against the least that its graph allows, and on each worker."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from lagrad.analysis.graph import Graph, previous
+from lagrad.analysis.graph import Floats, Graph, Ints, Names, previous
 from lagrad.records import Record
 
 CLOCK_ERROR = 1e-5
@@ -62,3 +63,42 @@ def time_split(run: str | Path | Graph) -> TimeSplit:
     ]
     # A grant's own cost lies in `out` as well as in `coordinator`, so a total can pass the real one.
     return TimeSplit(*np.diff(np.maximum.accumulate(totals).clip(max=seconds)).tolist())
+
+
+class Spans(NamedTuple):
+    """When each task was on its worker, as columns. `end` is the last time that the trace knows of."""
+
+    worker: Ints
+    outcome: Names
+    granted: Floats
+    started: Floats
+    finished: Floats
+    arrived: Floats
+    end: float
+
+
+def worker_spans(graph: Graph, workers: int) -> Spans:
+    """The spans of all tasks that went to a worker, also of those that the end of the run overtook.
+
+    A task that never came back has no measured times. It counts as at work from when its worker was free
+    until the end. If the trace names no worker, that is its machine's last, or else the usual one.
+    """
+    end = float(max(graph.released.max(initial=0), graph.arrived.max(initial=0)))
+    abandoned = graph.outcome == b"abandoned"
+    sent = (graph.bytes > 0) | ~np.isnan(graph.worker)  # an idle slot can be abandoned too
+    unfinished = abandoned & sent & (graph.finished == graph.granted)
+    measured = graph.ran | (abandoned & sent & ~unfinished)
+    worker = np.nan_to_num(graph.worker).astype(np.int64)
+    started, finished, arrived = graph.started.copy(), graph.finished.copy(), graph.arrived.copy()
+    if unfinished.any():
+        rows = np.flatnonzero(measured)
+        rows = rows[np.argsort(finished[rows], kind="stable")]
+        last_worker = dict(zip(graph.machine[rows].data, worker[rows].data, strict=True))
+        free = dict(zip(worker[rows].data, finished[rows].data, strict=True))
+        for row in graph.by_grant[unfinished[graph.by_grant]]:
+            if np.isnan(graph.worker[row]):
+                worker[row] = last_worker.get(graph.machine[row], graph.machine[row] % max(workers, 1))
+            started[row] = max(graph.granted[row], free.get(worker[row], 0))
+            finished[row] = arrived[row] = free[worker[row]] = end
+    columns = worker, graph.outcome, graph.granted, started, finished, arrived
+    return Spans._make([*(column[measured | unfinished] for column in columns), end])

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import numpy as np
@@ -87,6 +88,57 @@ def test_the_bound_is_drawn_for_the_graph_at_each_evaluation(tmp_path, monkeypat
     depth, bound = (drawn["coin"][name][drawn["coin"]["depth"] > 0] for name in ("depth", "bound"))
     assert len(set(depth)) > 2
     np.testing.assert_allclose(bound, 1 / (4 * np.sqrt(depth + 1)))  # Theorem 1 with L = B = 1
+
+
+@pytest.fixture
+def timeline_of(monkeypatch):
+    """Makes the report of a folder, and returns the two panels of its timeline."""
+    panels = {}
+
+    @contextmanager
+    def kept(path, *arguments, **options):
+        with plots.figure(path, *arguments, **options) as panels[path.name]:
+            yield panels[path.name]
+
+    monkeypatch.setattr(figures, "figure", kept)
+    return lambda folder: report(folder) and panels["run-1-timeline.svg"]
+
+
+@pytest.mark.parametrize("straggler_ms", [700, 5000])
+def test_workers_that_never_rest_are_drawn_busy_to_the_end(tmp_path, timeline_of, straggler_ms):
+    """The straggler's second task is abandoned, or even its first."""
+    inject = ["slow:ms=10", f"slow:machine=1,ms={straggler_ms}"]
+    run(tmp_path, "echo", schedule="async:machines=3", steps=None, max_seconds=1, inject=inject)
+    first, whole = timeline_of(tmp_path)
+    assert [label.get_text() for label in whole.get_yticklabels()] == ["0", "1", "2"]
+    assert np.asarray(whole.images[0].get_array()).mean(1).min() > 0.9
+    until, covered = first.get_xlim()[1], np.zeros(3)
+    for bar in first.patches:
+        covered[round(bar.get_center()[1])] += min(bar.get_x() + bar.get_width(), until) - bar.get_x()
+    assert covered.min() > 0.9 * until
+
+
+def test_workers_that_wait_at_a_barrier_are_drawn_idle(tmp_path, timeline_of):
+    inject = ["slow:ms=10", "slow:machine=1,ms=90"]
+    _, whole = timeline_of(run(tmp_path, "echo", "minibatch-sgd", "layer:machines=2", inject=inject))
+    fast, slow = np.asarray(whole.images[0].get_array()).mean(1)
+    assert (fast < 0.15, slow > 0.95) == (True, True)
+
+
+def test_a_run_that_diverged_leaves_the_loss_on_a_logarithmic_axis(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(figures, "curves", lambda *_, logy, **__: asked.append(logy) or {})
+    x = np.arange(3.0)
+    columns = {"calls": x, "depth": x, "seconds": x, "loss": np.array([1, 1e30, np.nan])}
+    figures.progress(tmp_path / "loss.svg", "loss", {"a": columns})
+    assert asked == [True] * 3
+
+
+def test_events_show_their_date_and_time(tmp_path):
+    event = {"event": "joined", "time": 1799000000.25, "pid": 12345}
+    (run(tmp_path) / "events.jsonl").write_text(json.dumps(event) + "\n")
+    cells = re.findall(r"<td[^>]*>([^<]*)</td>", report(tmp_path).read_text())
+    assert cells[-3:] == ["2027-01-03 18:13:20.250", "joined", "pid: 12345"]
 
 
 def test_cheating_killed_and_empty_runs_are_shown_as_such(tmp_path):

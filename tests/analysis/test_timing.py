@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 import lagrad
-from lagrad.analysis.timing import time_split
+from lagrad.analysis.graph import Graph
+from lagrad.analysis.timing import time_split, worker_spans
 from lagrad.records import Entry
 
 
@@ -57,6 +58,26 @@ def test_each_cost_goes_to_its_own_part(split_of):
 
 def test_a_transfer_hidden_behind_a_slower_task_costs_nothing(split_of):
     assert astuple(split_of((0, 0, 2, 3, 5, 9, 0), (1, 0, 0, 9, 9, 9, 0))) == (9, 0, 0, 0, 0)
+
+
+def test_a_task_that_never_came_back_occupies_its_worker_from_when_that_was_free(tmp_path):
+    lagrad.run("echo", "delayed-sgd", "path", steps=1, backend="inline", out=tmp_path)
+    tasks = [  # machine, worker, outcome, bytes, granted, started, finished
+        (0, 1, "applied", 8, 0, 0, 3),
+        (1, 0, "abandoned", 8, 0, 1, 9),  # it came back, but was not released
+        (0, None, "abandoned", 4, 2, 2, 2),  # on the worker that its machine last had
+        (3, None, "abandoned", 4, 4, 4, 4),  # queued behind that one
+        (2, None, "abandoned", 0, 5, 5, 5),  # an idle slot
+    ]
+    names = "machine", "worker", "outcome", "bytes", "granted", "started", "finished"
+    base = {"step": 0, "node": 1, "nodes": 1, "seen": 0, "version": 0}
+    entries = [
+        Entry(t, **base, **dict(zip(names, v, strict=True)), arrived=v[-1]) for t, v in enumerate(tasks)
+    ]
+    (tmp_path / "trace.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(entries))
+    spans = worker_spans(Graph.read(lagrad.Record(tmp_path)), workers=2)
+    found = zip(spans.worker, spans.started, spans.finished, strict=True)
+    assert list(found) == [(1, 0, 3), (0, 1, 9), (1, 3, 9), (1, 9, 9)]
 
 
 def test_an_empty_trace_has_no_share(split_of):
