@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -12,8 +13,8 @@ from torch import nn
 import lagrad
 from lagrad import algos, schedulers, specs
 from lagrad.errors import RunFailed
-from lagrad.launch.bench import accuracy, algorithms, costs, peers, saturation, suite, table
-from lagrad.launch.bench.rows import Bench, Row, Sides, measure
+from lagrad.launch.bench import accuracy, algorithms, costs, peers, saturation, suite, table, throughput
+from lagrad.launch.bench.rows import Bench, Row, Sides, measure, recorded
 from lagrad.launch.bench.team import Place, Team
 from lagrad.launch.cli import invoke
 from lagrad.workers.inject import Hardware
@@ -65,6 +66,17 @@ def test_synchronous_peers_are_minibatch_sgd_on_the_same_batches(team, blobs, pe
         assert_same_point(rank, blobs, algos.MinibatchSGD(0.3), schedulers.Layer(2), steps=9)
 
 
+@pytest.mark.parametrize("spec", throughput.NETWORKS.values(), ids=throughput.NETWORKS)
+def test_both_sides_take_the_same_adamw_steps_on_each_network(team, spec, monkeypatch):
+    peer, _ = team.call(partial(peers.data_parallel, adamw=True), spec, 0.001, 3)
+    pieces = algos.MinibatchSGD(0.001, optimizer="adamw"), schedulers.Layer(2)
+    problem = peers.problem_of(spec)
+    monkeypatch.setattr(type(problem), "evaluate", lambda *_: {})  # it would take most of the time
+    ours = lagrad.run(problem, *pieces, steps=3, backend="inline").x
+    start, end = (torch.tensor(peers.trained([], x).head) for x in (problem.initial(), ours))
+    assert (torch.tensor(peer.head) - end).norm() < 0.02 * (end - start).norm()
+
+
 def test_the_averager_is_local_sgd(team, blobs):
     for rank in team.call(peers.periodic_averaging, blobs, 0.3, 4, 5):
         assert_same_point(rank, blobs, algos.LocalSGD(0.3), schedulers.Intermittent(2, 4), steps=5)
@@ -75,13 +87,23 @@ def test_the_server_with_one_worker_is_sgd(team, blobs):
     assert_same_point(server, blobs, algos.DelayedSGD(0.3), schedulers.Path(), steps=9)
 
 
-def test_both_sides_meet_a_goal_where_a_run_with_that_target_stops(team, blobs):
+def test_both_sides_meet_a_goal_where_a_run_with_that_target_stops(team, blobs, monkeypatch):
     pieces, options = (algos.MinibatchSGD(0.01), schedulers.Layer(2)), {"backend": "inline", "eval_every": 50}
     reached = lagrad.run(blobs, *pieces, target_accuracy=0.9, steps=1000, **options).summary["reached"]
     assert reached["step"] > 50
     assert team.call(accuracy.peer_to_goal, blobs, 0.01, 0.9)[0][0] == reached["step"]
-    assert accuracy.own_to_goal(blobs, 0.9, 4 * reached["step"], *pieces, **options) == reached["seconds"]
-    assert accuracy.own_to_goal(blobs, 0.9, 100, *pieces, **options) is None
+    assert accuracy.own_to_goal(blobs, 0.9, *pieces, **options) == reached["seconds"]
+    monkeypatch.setattr(accuracy, "MOST_CALLS", 100)
+    with pytest.raises(RunFailed, match="did not reach 90% in 100 calls"):
+        accuracy.own_to_goal(blobs, 0.9, *pieces, **options)
+
+
+def test_a_measured_run_has_the_options_of_the_command_and_so_evaluates(tmp_path):
+    words = "run --problem echo --algo delayed-sgd --schedule path --steps 100 --backend inline --out"
+    assert invoke([*words.split(), str(tmp_path)]) == 0
+    with recorded("echo", "delayed-sgd", "path", steps=100, backend="inline") as result:
+        assert lagrad.Record(result.folder).settings.options == lagrad.Record(tmp_path).settings.options
+        assert result.metrics[0]["step"] == 0
 
 
 def test_a_peer_that_fails_is_an_error_and_not_a_hang():

@@ -1,4 +1,4 @@
-"""Seconds to 96% on MNIST, beside a straggler and over a slow link. No clock counts evaluation."""
+"""Seconds to 96% on MNIST, beside a straggler and over a slow link."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from lagrad import algos, schedulers
 from lagrad.errors import RunFailed
@@ -20,7 +20,6 @@ from lagrad.launch.bench.team import Place, Seat, Team
 from lagrad.launch.bench.throughput import DDP, WORKERS
 from lagrad.problems import Supervised
 from lagrad.problems.public import SHA256, data_folder
-from lagrad.problems.wrapper import Wrapper
 
 MNIST = "mnist:batch_size=32"
 GOAL = 0.96
@@ -33,6 +32,11 @@ SLOW_MBIT = 100
 # From the grids in docs/benchmarks.md, which ran on other seeds than the benchmark's.
 STRAGGLER_LR, STRAGGLER_PEER_LR = 0.11, 0.4
 SLOW_LINK_LR, SLOW_LINK_K, SLOW_LINK_PEER_LR = 0.15, 200, 0.25
+
+_ESTIMATE = (
+    "the peer's time is an estimate: its steps to the goal, run without the slow link, "
+    "times a step timed with it (--full runs it all)"
+)
 
 
 def meets(goal: float, model: nn.Module, problem: Supervised) -> bool:
@@ -66,66 +70,13 @@ def peer_to_goal(seat: Seat, spec: str, lr: float, goal: float, **settings: Any)
     raise RunFailed(f"{DDP} did not reach {goal:.0%} in {MOST_CALLS:,} calls")
 
 
-class _Kept(Wrapper):
-    """Keeps the points that it is asked to evaluate, so that evaluation takes no core from the run."""
-
-    def __init__(self, target: Supervised) -> None:
-        super().__init__(target)
-        self.points: list[Tensor] = []
-
-    def evaluate(self, x: Tensor) -> dict[str, Any]:
-        self.points.append(x)
-        return {}
-
-
-def own_to_goal(spec: str, goal: float, calls: int, *pieces: Any, **options: Any) -> float | None:
-    """When a run of `calls` first met the goal, if it did. Only its coordinator knows."""
+def own_to_goal(spec: str, goal: float, *pieces: Any, **options: Any) -> float:
+    """The seconds of a run with the goal as its target. Evaluation runs beside it, on the same cores."""
     problem = peers.problem_of(spec)
-    kept = _Kept(problem)
-    with recorded(kept, *pieces, max_calls=calls, **options) as result:
-        for row, x in zip(result.metrics, kept.points, strict=False):
-            if meets(goal, problem.model_at(x, {}), problem):
-                return float(row["seconds"])
-    return None
-
-
-def _own_side(attempt: Callable[[int, int], float | None]) -> Side:
-    """`attempt(calls, seed)` with a new seed each time. One that falls short is made again, twice as long."""
-    seeds = count()
-
-    def side() -> float:
-        seed, calls = next(seeds), 2400
-        while calls <= MOST_CALLS:
-            if (seconds := attempt(calls, seed)) is not None:
-                return seconds
-            calls *= 2
-        raise RunFailed(f"lagrad did not reach {GOAL:.0%} in {MOST_CALLS:,} calls")
-
-    return side
-
-
-def _peer_side(
-    bench: Bench, slow: Team, fast: Team, lr: float, delays: Any = (), halved: bool = False
-) -> Side:
-    """The peer's steps do not depend on its speed, so they are counted where it runs fast."""
-    seeds = count()
-
-    def side() -> float:
-        to_goal = partial(peer_to_goal, seed=next(seeds), halved=halved)
-        if bench.full:
-            return slow.call(partial(to_goal, delays=delays), MNIST, lr, GOAL)[0][1]
-        steps, _ = fast.call(to_goal, MNIST, lr, GOAL)[0]
-        few = slow.call(partial(peers.data_parallel, delays=delays, halved=halved), MNIST, lr, LEAST_STEPS)
-        return steps / rate_of(few[0].stamps)
-
-    return side
-
-
-def _note(bench: Bench, without: str) -> str:
-    estimate = (
-        f"its steps to the goal, run without {without}, times a step timed with it (--full runs it all)"
-    )
-    return "the peer ran from end to end" if bench.full else f"the peer's time is an estimate: {estimate}"
+    with recorded(problem, *pieces, target_accuracy=goal, max_calls=MOST_CALLS, **options) as result:
+        if not (reached := result.summary["reached"]):
+            raise RunFailed(f"lagrad did not reach {goal:.0%} in {MOST_CALLS:,} calls")
+        return float(reached["seconds"])
 
 
 def _need_mnist() -> None:
@@ -134,34 +85,56 @@ def _need_mnist() -> None:
         raise Unavailable("it needs MNIST's four files in $LAGRAD_DATA/mnist")
 
 
-def _beside_straggler(calls: int, seed: int) -> float | None:
+def _beside_straggler(seed: int) -> float:
     inject = [f"slow:machine={machine},ms={delay * 1e3}" for machine, delay in enumerate(DELAYS)]
     pieces = algos.RingmasterASGD(STRAGGLER_LR), schedulers.Async()
     options = {"workers": len(DELAYS), "inject": inject, "eval_every": CALLS_BETWEEN_LOOKS, "seed": seed}
-    return own_to_goal(MNIST, GOAL, calls, *pieces, **options)
+    return own_to_goal(MNIST, GOAL, *pieces, **options)
 
 
-def _over_slow_link(seat: Seat, address: str, calls: int, seed: int) -> float | None:
+def _over_slow_link(seat: Seat, address: str, seed: int) -> float:
     pieces = algos.LocalSGD(SLOW_LINK_LR), schedulers.Intermittent(2, SLOW_LINK_K)
     options = {"compress": "bf16", "eval_every": 1, "seed": seed, **role(seat, address, 1, 1)}
-    return own_to_goal(MNIST, GOAL, calls, *pieces, **options)
+    return own_to_goal(MNIST, GOAL, *pieces, **options)
+
+
+def _peer_over_slow_link(bench: Bench, slow: Team, seed: int) -> float:
+    """Its steps do not depend on its speed, so unless `bench.full` they are counted where it runs fast."""
+    to_goal = partial(peer_to_goal, seed=seed, halved=True)
+    if bench.full:
+        return slow.call(to_goal, MNIST, SLOW_LINK_PEER_LR, GOAL)[0][1]
+    steps, _ = bench.team(WORKERS, peers.join_gloo).call(to_goal, MNIST, SLOW_LINK_PEER_LR, GOAL)[0]
+    few = slow.call(partial(peers.data_parallel, halved=True), MNIST, SLOW_LINK_PEER_LR, LEAST_STEPS)
+    return steps / rate_of(few[0].stamps)
+
+
+def _seeded(measure: Callable[[int], float]) -> Side:
+    """A side that measures with the seeds 0, 1, 2 and so on."""
+    return map(measure, count()).__next__
 
 
 @contextmanager
 def _straggler(bench: Bench) -> Iterator[Sides]:
     _need_mnist()
     with Team([Place()] * len(DELAYS)) as team:
-        peer = _peer_side(bench, team.joined(peers.join_gloo), team, STRAGGLER_PEER_LR, DELAYS)
-        yield Sides(_own_side(_beside_straggler), peer, _note(bench, "the delay"))
+
+        def peer(seed: int) -> float:
+            to_goal = partial(peer_to_goal, seed=seed, delays=DELAYS)
+            return team.call(to_goal, MNIST, STRAGGLER_PEER_LR, GOAL)[0][1]
+
+        team.call(peers.join_gloo)
+        yield Sides(_seeded(_beside_straggler), _seeded(peer))
 
 
 @contextmanager
 def _slow_link(bench: Bench) -> Iterator[Sides]:
     _need_mnist()
     with two_hosts(SLOW_MBIT) as (team, address):
-        ours = _own_side(lambda calls, seed: team.call(_over_slow_link, address, calls, seed)[0])
-        peer = _peer_side(bench, team, bench.team(WORKERS, peers.join_gloo), SLOW_LINK_PEER_LR, halved=True)
-        yield Sides(ours, peer, _note(bench, "the slow link"))
+        yield Sides(
+            _seeded(lambda seed: team.call(_over_slow_link, address, seed)[0]),
+            _seeded(partial(_peer_over_slow_link, bench, team)),
+            "" if bench.full else _ESTIMATE,
+        )
 
 
 ROWS = (

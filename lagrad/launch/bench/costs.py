@@ -28,7 +28,10 @@ MEMORY_TAUS = (2, 6)
 
 
 def watched(look: Callable[[], float], at: list[int], dim: int, graph: Any, **options: Any) -> list[float]:
-    """What `look` sees in the coordinator after each of the updates `at`, while all tasks are still out."""
+    """What `look` sees in the coordinator after each of the updates `at`, while all tasks are still out.
+
+    Nothing is evaluated meanwhile, since a snapshot's memory and time belong to no task.
+    """
     seen, updates = [], frozenset(at)
 
     @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def watched(look: Callable[[], float], at: list[int], dim: int, graph: Any, **op
                 seen.append(look())
             return super().tell(state, result)
 
-    with recorded(f"echo:dim={dim}", Watched(LR), graph, steps=at[-1] + graph.lag, **options):
+    with recorded(f"echo:dim={dim}", Watched(LR), graph, steps=at[-1] + graph.lag, eval_every=0, **options):
         return seen
 
 

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import rpc
-from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lagrad.launch import catalog
@@ -37,7 +36,9 @@ def trained(stamps: list[float], x: Tensor) -> Trained:
 def loss_of(model: nn.Module, problem: Supervised, call: int, seed: int = 0) -> Tensor:
     """The loss on the batch of the run's `call`-th node, counted from 0."""
     inputs, labels = problem.batch(Sample(seed, call))
-    return cross_entropy(model(inputs), labels)
+    assert problem.loss is not None
+    loss: Tensor = problem.loss(model(inputs), labels)
+    return loss
 
 
 def descend(model: nn.Module, loss: Tensor, lr: float) -> None:
@@ -91,7 +92,10 @@ def all_reduce(seat: Seat, spec: str, lr: float, steps: int) -> Trained:
 
 
 class DataParallel:
-    """DistributedDataParallel. Rank i sleeps `delays[i]` seconds a step, and `halved` sends float16."""
+    """DistributedDataParallel. Rank i sleeps `delays[i]` seconds a step, and `halved` sends float16.
+
+    It steps by plain SGD, or with `adamw` by torch's fused AdamW.
+    """
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class DataParallel:
         seed: int = 0,
         delays: Sequence[float] = (),
         halved: bool = False,
+        adamw: bool = False,
     ) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
@@ -111,12 +116,19 @@ class DataParallel:
         )
         if halved:
             self.model.register_comm_hook(None, fp16_compress_hook)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr, fused=True) if adamw else None
 
     def step(self, number: int) -> None:
         if self._delay:
             time.sleep(self._delay)
         call = number * self._seat.size + self._seat.rank
-        descend(self.model, loss_of(self.model, self._problem, call, self._seed), self._lr)
+        loss = loss_of(self.model, self._problem, call, self._seed)
+        if self._optimizer:
+            self._optimizer.zero_grad()
+            loss.backward()
+            self._optimizer.step()
+        else:
+            descend(self.model, loss, self._lr)
 
 
 def data_parallel(seat: Seat, spec: str, lr: float, steps: int, **settings: Any) -> Trained:

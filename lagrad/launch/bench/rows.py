@@ -36,7 +36,7 @@ class Bench:
 
     repeats: int = 5
     seconds: float = 1.0  # of one measurement of a rate
-    full: bool = False  # run slow peers from end to end
+    full: bool = False  # run the slow link's peer from end to end
     stack: ExitStack = field(default_factory=ExitStack)
     _teams: dict[str, Team] = field(default_factory=dict)
 
@@ -158,9 +158,9 @@ def rate_of(stamps: list[float], turn: int = 1) -> float:
 
 @contextmanager
 def recorded(*pieces: Any, **options: Any) -> Iterator["lagrad.Result"]:
-    """A run with lagrad's defaults and a run folder, which evaluates only at its end."""
+    """A run with the defaults of `lagrad run`: it has a folder, and evaluates to fill its curves."""
     with tempfile.TemporaryDirectory() as folder:
-        defaults: dict[str, Any] = {"out": folder, "eval_every": 0}
+        defaults: dict[str, Any] = {"out": folder}
         yield lagrad.run(*pieces, **defaults | options)
 
 

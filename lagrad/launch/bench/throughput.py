@@ -13,7 +13,7 @@ from typing import Any
 
 from lagrad import algos, schedulers
 from lagrad.errors import RunFailed
-from lagrad.launch.bench import peers
+from lagrad.launch.bench import models, peers
 from lagrad.launch.bench.rows import Bench, Row, Side, Sides, release_times
 from lagrad.launch.bench.team import Place, Team
 
@@ -25,6 +25,8 @@ MLP = "mlp:batch_size=32"
 ECHOES = {"small": 112, "medium": 669_706, "large": 11_689_512}
 DDP = "DistributedDataParallel"
 LR = 1e-6  # so that echo's point stays clear of the subnormal numbers, which are slow
+ADAMW_LR = 1e-3
+NETWORKS = {name: f"{models.__file__}:{name}" for name in ("convolutional", "transformer")}
 
 _RPC_TRANSPORTS = {"shared memory": None, "TCP": ["uv"]}
 
@@ -58,6 +60,13 @@ def _layer(spec: str, backend: str, bench: Bench) -> Iterator[Sides]:
         own_rate(bench, spec, algos.MinibatchSGD(LR), graph, workers=WORKERS, backend=backend),
         peer_rate(bench, bench.team(WORKERS, peers.join_gloo), peer, spec, LR),
     )
+
+
+@contextmanager
+def _layer_with_adamw(spec: str, bench: Bench) -> Iterator[Sides]:
+    pieces = spec, algos.MinibatchSGD(ADAMW_LR, optimizer="adamw"), schedulers.Layer(WORKERS)
+    team, peer = bench.team(WORKERS, peers.join_gloo), partial(peers.data_parallel, adamw=True)
+    yield Sides(own_rate(bench, *pieces, workers=WORKERS), peer_rate(bench, team, peer, spec, ADAMW_LR))
 
 
 @contextmanager
@@ -104,18 +113,21 @@ def _start_to_finish(bench: Bench) -> Iterator[Sides]:
 def _rows() -> Iterator[Row]:
     problems = {size: (f"echo:dim={dim}", f"echo {dim:,}") for size, dim in ECHOES.items()}
     problems["mlp"] = (MLP, "mlp")
-    for (size, (spec, title)), target in zip(problems.items(), (3, 5, 6, 2), strict=True):
+    for (size, (spec, title)), target in zip(problems.items(), (3, 4, 4, 2), strict=True):
         sides, peer = partial(_free_run, spec), "RPC parameter server"
         yield Row(f"async-{size}", "async", f"async, {title}", "updates/s", sides, target, peer=peer)
     for (size, (spec, title)), target in zip(problems.items(), (5, 4, 2, 2), strict=True):
         sides, peer = partial(_layer, spec, "process"), DDP if spec == MLP else "gloo all-reduce"
         yield Row(f"layer-{size}", "layer", f"layer, {title}", "steps/s", sides, target, peer=peer)
+    for (name, spec), ratio in zip(NETWORKS.items(), (1.5, 1.25), strict=True):
+        sides = partial(_layer_with_adamw, spec)
+        yield Row(f"layer-{name}", "layer", f"layer with AdamW, {name}", "steps/s", sides, ratio, peer=DDP)
     title, peer = f"intermittent k = {K}, mlp", "PeriodicModelAverager"
-    yield Row("intermittent", "rounds", title, "steps/s", _intermittent, 1.2, peer=peer)
+    yield Row("intermittent", "rounds", title, "steps/s", _intermittent, 1.1, peer=peer)
     title = f"start to finish, {STARTED_WORKERS} workers"
     yield Row("start", "start", title, "s", _start_to_finish, 3, "time", "torchrun and gloo")
     yield Row(
-        "gloo", "rounds", "gloo back end, layer, mlp", "steps/s", partial(_layer, MLP, "gloo"), 1, peer=DDP
+        "gloo", "rounds", "gloo back end, layer, mlp", "steps/s", partial(_layer, MLP, "gloo"), 0.95, peer=DDP
     )
 
 

@@ -32,7 +32,7 @@ def bench(
     device: _Own = None,
     backend: _Own = None,
 ) -> int:
-    """Time lagrad beside PyTorch's own tools, or on your own problem. All rows take 10 to 15 minutes.
+    """Time lagrad beside PyTorch's own tools, or on your own problem. All rows take 15 to 20 minutes.
 
     Args:
         rows: Rows, or the groups async, layer, rounds, start, accuracy, links, costs, algorithms, simulator
@@ -40,7 +40,7 @@ def bench(
         json: Print one JSON object on stdout, and the table on stderr.
         repeats: Measurements of each side. By default 5.
         quick: One short measurement of each side: a check that all works, not a result.
-        full: Run the slow peers of the MNIST rows from end to end, which takes several minutes more.
+        full: Run the peer of the slow-link row from end to end, which takes several minutes more.
         problem: Measure the throughput of this problem instead: a built-in, or FILE.py:NAME.
         workers: Numbers of workers. By default 1,2,4, or under torchrun its processes.
         schedules: By default async,delay,layer,intermittent.
