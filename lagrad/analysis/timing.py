@@ -94,7 +94,7 @@ def worker_spans(graph: Graph, workers: int) -> Spans:
         rows = np.flatnonzero(measured)
         rows = rows[np.argsort(finished[rows], kind="stable")]
         last_worker = dict(zip(graph.machine[rows].data, worker[rows].data, strict=True))
-        free = dict(zip(worker[rows].data, finished[rows].data, strict=True))
+        free: dict[int, float] = dict(zip(worker[rows].data, finished[rows].data, strict=True))
         for row in graph.by_grant[unfinished[graph.by_grant]]:
             if np.isnan(graph.worker[row]):
                 worker[row] = last_worker.get(graph.machine[row], graph.machine[row] % max(workers, 1))

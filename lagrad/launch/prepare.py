@@ -165,5 +165,5 @@ def _check_backend(launch: Launch, ranks: torchrun.Ranks | None) -> None:
     # torchrun's ranks may each name or see other GPUs, so they compare theirs when they meet.
     if backend == "nccl" and not ranks and launch.workers > _default_workers(options)[0]:
         raise BadInput(
-            f"nccl needs a GPU for each of this host's {launch.workers} workers: use gloo where they share one"
+            f"nccl needs a GPU for each of the {launch.workers} workers: use gloo where they share one"
         )

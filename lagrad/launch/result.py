@@ -126,8 +126,8 @@ def _starved(launch: Launch, supplied: list[int]) -> str | None:
     worst = min(starved, key=supplied.__getitem__)
     others = f" ({len(starved):,} of the {len(supplied):,} shards fell short)" if len(starved) > 1 else ""
     return (
-        f"the shard of machine {worst} supplied {supplied[worst]:,} of the {sum(supplied):,} results that were "
-        f"used, against an even share of {even:,.0f}{others}: the model leans towards the other shards' data"
+        f"the shard of machine {worst} supplied {supplied[worst]:,} of the {sum(supplied):,} results "
+        f"used, where an even share is {even:,.0f}{others}: the model leans towards the other shards' data"
     )
 
 

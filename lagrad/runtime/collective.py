@@ -51,7 +51,7 @@ class Collective(Transport):
         self._begin_round()
 
     def now(self) -> float:
-        """It stands still from a round's first grant to its barrier, as all ranks begin their tasks at once."""
+        """The clock stands still from a round's first grant to its barrier, as all ranks begin at once."""
         return self._began or time.monotonic()
 
     def submit(self, job: Job, tensors: Tensors) -> None:
@@ -152,7 +152,7 @@ class Collective(Transport):
             }
 
     def _all_reduce(self, note: bytes) -> tuple[Tensors, list[bytes]]:
-        """Sums of the weighted tensors, in float32 or wider and divided by `_scales`, and every rank's note."""
+        """Sums of the weighted tensors over `_scales`, in float32 or wider, and every rank's note."""
         group, own = self._group, self._mean
         tensors: Tensors = {}
         layouts: dict[torch.dtype, dict[str, tuple[int, ...]]] = {}

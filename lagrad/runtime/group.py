@@ -136,7 +136,7 @@ def _start_broadcast(group: Any, tensor: Tensor, root: int) -> Any:
 
 
 def _messages(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Views of the tensors' bytes, with large ones cut and small ones joined, up to `MESSAGE_BYTES` a list."""
+    """Views of the tensors' bytes, cut and grouped into lists of at most `MESSAGE_BYTES`."""
     pieces: list[Tensor] = []
     size = 0
     for tensor in tensors:

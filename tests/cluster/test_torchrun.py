@@ -260,3 +260,15 @@ def test_nccl_ranks_may_each_name_or_see_their_own_gpu(rig, visible, device):
 def test_nccl_ranks_on_one_gpu_are_refused(rig):
     job = rig.torchrun(rig.script(NCCL_SCRIPT.format(visible="'ab'", device="'cuda:1'")))
     assert "ranks 0 and 1 share one" in job.ends(1).err
+
+
+def test_an_nccl_rank_that_dies_inside_a_collective_fails_the_run_with_the_cause(rig):
+    dies = (
+        "import itertools, os\nfrom tests.runtime.gpu_stand_ins import Nccl\n"
+        "calls, usual = itertools.count(), Nccl.allreduce\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    Nccl.allreduce = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 2 else usual(*given)\n"
+    )
+    rig.torchrun(rig.script(dies + NCCL_SCRIPT.format(visible="'ab'", device="'cuda'"))).ends(1)
+    [failure] = rig.events("failed")
+    assert "rank 0 lost contact with another rank of the nccl group" in failure["cause"]
