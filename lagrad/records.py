@@ -1,7 +1,7 @@
 """The format of a run folder, and its reader. docs/formats.md describes it for users."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -87,7 +87,11 @@ class Record:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        if not (self.folder / SETTINGS).is_file():
+        try:
+            is_run = (self.folder / SETTINGS).is_file()
+        except OSError as error:
+            raise BadInput(f"cannot read {self.folder}: {error.strerror}") from None
+        if not is_run:
             inner = next(chain(*(self.folder.glob(f"{at}/{SETTINGS}") for at in ("*", "runs/*"))), None)
             hint = f"; runs lie inside it, such as {inner.parent}" if inner else ""
             raise BadInput(f"{self.folder} is not a run folder: it has no {SETTINGS}{hint}")
@@ -104,9 +108,9 @@ class Record:
     def trace(self) -> Iterator[Entry]:
         return self._lines(TRACE, Entry)
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self, most: int | None = None) -> list[dict[str, Any]]:
         """A row an evaluation: step, updates, calls (by oracle), depth, size, seconds, and the metrics."""
-        return list(self._lines(METRICS, dict[str, Any]))
+        return list(islice(self._lines(METRICS, dict[str, Any]), most))
 
     def events(self) -> list[dict[str, Any]]:
         return list(self._lines(EVENTS, dict[str, Any]))
@@ -114,6 +118,8 @@ class Record:
     def _file(self, name: str, kind: type[T]) -> T:
         try:
             return msgspec.json.decode((self.folder / name).read_bytes(), type=kind)
+        except OSError as error:
+            raise BadInput(f"cannot read {self.folder / name}: {error.strerror}") from None
         except msgspec.DecodeError as error:
             raise BadInput(f"{self.folder / name} is damaged: {error}") from None
 

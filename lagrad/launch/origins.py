@@ -1,9 +1,8 @@
 """Where a run begins: at the problem's starting point, or where its folder left off."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
-
-import torch
 
 from lagrad import records, specs
 from lagrad.errors import BadInput
@@ -12,6 +11,7 @@ from lagrad.launch.checked import STEP_SIZES, Launch
 from lagrad.launch.sessions import Origin
 from lagrad.records import Record
 from lagrad.runtime import storage
+from lagrad.runtime.capture import outline
 from lagrad.runtime.identity import difference
 from lagrad.runtime.journal import Folder
 from lagrad.workers.tree import Packed, pack, unpack
@@ -23,25 +23,33 @@ def fresh(launch: Launch) -> Origin:
 
 
 def open_folder(launch: Launch, path: Path, origin: Origin | None) -> tuple[Folder, Origin]:
-    """A job that torchrun or SLURM has started again takes up the run that it finds in its folder."""
-    resuming = (launch.options.resume or torchrun.is_restart()) and (path / records.SETTINGS).exists()
-    if resuming:
-        record = Record(path)
-        check_same(launch, record)
-    else:
-        Folder.check_vacant(path)
+    """Open the folder for a new run, or for the rest of the run that it holds. A refusal changes no byte."""
+    record = recorded_run(launch, path)
     with ExitStack() as on_failure:
-        folder = Folder(path)
-        on_failure.callback(folder.close)
-        if resuming:
-            origin = Origin(recorded_start(record), _last_checkpoint(launch, folder, record))
-            folder.begin(launch.settings(), None)
-        else:
-            Folder.check_vacant(path)  # again, now that no other run can be writing it
-            origin = origin or fresh(launch)
-            folder.begin(launch.settings(), origin.start)
+        try:
+            if not record:
+                Folder.check_vacant(path)
+            folder = Folder(path)
+            on_failure.callback(folder.close)
+            on_failure.callback(folder.withdraw)
+            if record:
+                origin = Origin(recorded_start(record), _take_up(launch, folder, record))
+            else:
+                Folder.check_vacant(path)  # again, now that no other run can be writing it
+                origin = origin or fresh(launch)
+                folder.begin(launch.settings(), origin.start)
+        except OSError as error:
+            raise BadInput(f"cannot write to {path}: {error.strerror or error}") from None
         on_failure.pop_all()
     return folder, origin
+
+
+def recorded_run(launch: Launch, path: Path) -> Record | None:
+    """The run that is to be resumed. A job that torchrun or SLURM has started again resumes unasked."""
+    if not (launch.options.resume or torchrun.is_restart()) or not os.path.exists(path / records.SETTINGS):
+        return None
+    check_same(launch, record := Record(path))
+    return record
 
 
 def check_same(launch: Launch, record: Record) -> None:
@@ -67,26 +75,57 @@ def recorded_start(record: Record) -> Packed:
         raise BadInput(str(error)) from None
 
 
-def _last_checkpoint(launch: Launch, folder: Folder, record: Record) -> Packed | None:
-    """The newest that is whole, or None to begin again."""
-    folder.take_up(record)
-    for path in folder.checkpoints():
+def _take_up(launch: Launch, folder: Folder, record: Record) -> Packed | None:
+    """The newest checkpoint that is whole, or None to begin again."""
+    damaged, packed = {}, None
+    for path in Folder.checkpoints(record.folder):
         try:
             packed = storage.load(path)
+            break
         except storage.Damaged as error:
-            folder.event("damaged_checkpoint", f"{error}; falling back to the one before", file=path.name)
-            path.rename(path.with_suffix(".damaged"))
-            continue
-        outline = unpack(Packed(packed.skeleton, dict.fromkeys(packed.tensors, torch.empty(0))))
-        step = outline["ledger"]["steps"]
-        if step > (launch.options.steps or step):
-            raise BadInput(f"{record.folder} has already made {step} steps: ask for at least as many")
-        for name, length in outline["marks"].items():
-            if (record.folder / name).stat().st_size < length:
-                raise BadInput(
-                    f"{record.folder / name} is shorter than at the last checkpoint: it was cut or edited"
-                )
+            damaged[path] = error
+    _check_not_set_back(launch, record, packed is not None)
+    step = _checked_step(launch, record, packed) if packed else 0
+    folder.take_up(record, launch.settings(), list(damaged))
+    for file, damage in damaged.items():
+        folder.event("damaged_checkpoint", f"{damage}; falling back to the one before", file=file.name)
+    if packed:
         folder.event("resumed", step=step, file=path.name)
-        return packed
-    folder.event("resumed", f"{record.folder} has no checkpoint: starting again from step 0", step=0)
-    return None
+    else:
+        folder.event("resumed", f"{record.folder} has no checkpoint: starting again from step 0", step=0)
+    return packed
+
+
+def _check_not_set_back(launch: Launch, record: Record, has_checkpoint: bool) -> None:
+    """Refuse what would replace the model of a run that has ended with that of a shorter one."""
+    summary, options = record.summary, launch.options
+    if summary is None or summary["stopped"] == "diverged":
+        return
+    if not has_checkpoint:
+        raise BadInput(
+            f"{record.folder} has ended and has no whole checkpoint to go on from: "
+            f"its model is in {records.MODEL}; to train again, choose another folder"
+        )
+    recorded = {"steps": record.settings.steps, **record.settings.options}
+    made = {
+        "steps": summary["steps"],
+        "max_calls": sum(summary["calls"].values()),
+        "max_seconds": summary["seconds"],
+    }
+    for name, amount in made.items():
+        if (asked := getattr(options, name)) and asked < amount and asked != recorded.get(name):
+            unit = name.removeprefix("max_")
+            raise BadInput(f"{record.folder} has already made {amount:.10g} {unit}: ask for at least as many")
+
+
+def _checked_step(launch: Launch, record: Record, checkpoint: Packed) -> int:
+    tree = unpack(outline(checkpoint))
+    step: int = tree["ledger"]["released" if tree["ledger"].get("free") else "steps"]
+    if step > (launch.options.steps or step):
+        raise BadInput(f"{record.folder} has already made {step} steps: ask for at least as many")
+    for name, length in tree["marks"].items():
+        if (record.folder / name).stat().st_size < length:
+            raise BadInput(
+                f"{record.folder / name} is shorter than at the last checkpoint: it was cut or edited"
+            )
+    return step

@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import Any, ParamSpec, Protocol
 
 from lagrad.algos import Algorithm
-from lagrad.errors import Diverged, Interrupted, RunFailed
+from lagrad.errors import BadInput, Diverged, Interrupted, RunFailed
 from lagrad.launch import allreduce, backends, hosting, origins, torchrun
 from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
+from lagrad.launch.finished import compare_replay, is_finished, recorded_result
 from lagrad.launch.options import Options
 from lagrad.launch.prepare import prepare
 from lagrad.launch.process_state import borrowed
 from lagrad.launch.result import Result, summarise
 from lagrad.launch.sessions import Origin, new_session, supervised
 from lagrad.problems import Problem
-from lagrad.runtime.journal import Folder, Journal
+from lagrad.records import Record
+from lagrad.runtime.journal import Folder, Journal, logger
 from lagrad.runtime.session import Session
 from lagrad.schedulers import Scheduler
-from lagrad.workers.task import is_finite
 from lagrad.workers.tree import pack, unpack
 
 P = ParamSpec("P")
@@ -79,8 +80,11 @@ def run(
 
 
 @torchrun.ending_with_agent()
-def execute(launch: Launch, began: float, *, origin: Origin | None = None) -> Result:
-    """Play this process's part in a run: a new one, one that starts from `origin`, or the rest of one."""
+def execute(launch: Launch, began: float, *, origin: Origin | None = None, goes_on: bool = False) -> Result:
+    """Play this process's part in a run: a new one, one that starts from `origin`, or the rest of one.
+
+    A run that has finished is returned as its folder has it, unless it has a new ending or `goes_on`.
+    """
     options = launch.options
     if torchrun.is_follower() and options.backend == "inline":
         launch = replace(launch, options=replace(options, out=None, progress=False))
@@ -88,21 +92,24 @@ def execute(launch: Launch, began: float, *, origin: Origin | None = None) -> Re
         packed = allreduce.follow(launch, origin) if launch.collective else hosting.follow(launch)
         return Result(**unpack(packed), folder=None, problem=launch.plan.problem)
 
-    device = launch.coordinator_device
+    device, out = launch.coordinator_device, launch.options.out
     with borrowed(options.threads, device), ExitStack() as stack:
         journal = Journal()
-        if launch.options.out is not None:
-            journal, origin = origins.open_folder(launch, Path(launch.options.out), origin)
+        if out is not None:
+            record = origins.recorded_run(launch, Path(out))
+            if record and not goes_on and is_finished(launch, record):
+                return _handed_out(launch, recorded_result(record, launch.plan.problem), stack)
+            journal, origin = origins.open_folder(launch, Path(out), origin)
             stack.enter_context(closing(journal))
         origin = origin or origins.fresh(launch)
         try:
             with _backend(launch, journal, origin) as backend:
                 session = new_session(launch, backend, journal, origin, device, stack)
-                result = finish(launch, session, began)
-                if backend.has_followers:
-                    backend.result = pack(
-                        {name: vars(result)[name] for name in ("x", "summary", "metrics", "buffers")}
-                    )
+                result = finish(launch, session, began, origin.replayed)
+                _share(result, backend)
+        except BadInput:
+            journal.withdraw()
+            raise
         except RunFailed as error:
             journal.event("failed", cause=str(error))
             raise
@@ -113,6 +120,26 @@ def execute(launch: Launch, began: float, *, origin: Origin | None = None) -> Re
         except Interrupted as error:
             raise Interrupted(error.signal, f"{error}{_how_to_go_on(launch)}") from None
         return result
+
+
+def _handed_out(launch: Launch, result: Result, stack: ExitStack) -> Result:
+    """Give a recorded result to the run's other hosts too, which are waiting to take part."""
+    logger.info("lagrad: %s has finished, and stays as it is", result.folder)
+    if launch.options.backend != "inline" and (torchrun.Ranks.here() or launch.options.listen):
+        journal, origin = Journal(), origins.fresh(launch)
+        with _backend(launch, journal, origin) as backend:
+            if launch.collective:  # its ranks are in the loop, and leave it only together
+                quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False))
+                session = new_session(quiet, backend, journal, origin, launch.coordinator_device, stack)
+                session.deadline = 0
+                supervised(session)
+            _share(result, backend)
+    return result
+
+
+def _share(result: Result, backend: Backend) -> None:
+    if backend.has_followers:
+        backend.result = pack({name: vars(result)[name] for name in ("x", "summary", "metrics", "buffers")})
 
 
 def _how_to_go_on(launch: Launch) -> str:
@@ -132,8 +159,10 @@ def _backend(launch: Launch, journal: Journal, origin: Origin) -> AbstractContex
     return (backends.inline if launch.options.backend == "inline" else backends.process)(launch, journal)
 
 
-def finish(launch: Launch, session: Session, began: float) -> Result:
-    startup_seconds, failure, journal = time.monotonic() - began, None, session.journal
+def finish(launch: Launch, session: Session, began: float, replayed: Record | None = None) -> Result:
+    """Run the session, and keep its output in the folder and in the result, or in the error's `result`."""
+    startup_seconds, journal = time.monotonic() - began, session.journal
+    failure: RunFailed | None = None
     try:
         supervised(session)
     except Diverged as error:
@@ -142,24 +171,28 @@ def finish(launch: Launch, session: Session, began: float) -> Result:
     for step in coordinator.unreleased.values():
         for grant in step.grants:
             journal.trace(coordinator.ledger.abandon(grant))
-    output = monitor.final(coordinator)
+    output = monitor.final(coordinator, session.last_finite)
     if monitor.reached:
         failure = None  # whatever came after the output does not count against it
-    elif not failure and not is_finite(output.x):
-        failure = Diverged("NaN or infinity in the last update")
     if session.progress:
         session.progress(coordinator.ledger)
 
-    stopped = "diverged" if failure else monitor.reason or session.stopped or "steps"
-    summary = summarise(launch, session, output, stopped, startup_seconds)
+    stopped = "diverged" if failure else "failed" if session.failure else monitor.reason or session.stopped
+    summary = summarise(launch, session, output, stopped or "steps", startup_seconds)
+    if output.begun not in (None, output.row["step"]):
+        summary["output"]["begun"] = output.begun
+    buffers = {name: buffer.cpu().clone() for name, buffer in output.buffers.items()}
+    result = Result(output.x.cpu(), summary, monitor.rows, journal.folder, buffers, launch.plan.problem)
+    if replayed:
+        compare_replay(replayed, result)
     summary["wall_seconds"] = time.monotonic() - began
     for warning in summary["warnings"]:
         journal.event("warning", warning)
-    buffers = {name: buffer.cpu().clone() for name, buffer in output.buffers.items()}
-    result = Result(output.x.cpu(), summary, monitor.rows, journal.folder, buffers, launch.plan.problem)
     if journal.folder:
         journal.conclude(summary, result.weights())
-    if failure:
+    if session.signal:  # it came too late to stop the loop
+        raise session.interruption(session.signal)
+    if failure := failure or session.failure:
         failure.result = result
         raise failure
     return result

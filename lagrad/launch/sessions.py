@@ -14,7 +14,8 @@ from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
 from lagrad.launch.options import Options
 from lagrad.launch.process_state import signals_to
-from lagrad.runtime.evaluation import Evaluator
+from lagrad.records import Record
+from lagrad.runtime.evaluation import Evaluator, Snapshot
 from lagrad.runtime.journal import Journal
 from lagrad.runtime.ledger import Ledger
 from lagrad.runtime.links import Injected
@@ -22,7 +23,7 @@ from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.monitor import Goal, Monitor
 from lagrad.runtime.session import Limits, Session
 from lagrad.schedulers import Program, Slot
-from lagrad.workers.tree import Packed
+from lagrad.workers.tree import Packed, unpack
 
 EVALUATIONS = 50  # in a run of known length, by default
 CALLS_BETWEEN_EVALUATIONS = 100  # otherwise
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
     start: Packed  # the point `x` and the `buffers`
     checkpoint: Packed | None = None
     program: Callable[[int, int, Sequence[Slot]], Program] | None = None  # in place of the scheduler's
+    replayed: Record | None = None  # the run whose output this one should have
 
 
 def new_session(
@@ -42,9 +44,11 @@ def new_session(
     stack.callback(evaluator.close)
     goal, every = _goal(options), options.eval_every
     if every is None:
-        batch = plan.setting.scheduler.batch
-        steps = options.steps or (options.max_calls or EVALUATIONS * CALLS_BETWEEN_EVALUATIONS) // batch
-        every = max(steps // EVALUATIONS, 1) if goal or journal.folder else 0
+        every = steps_between_evaluations(launch) if goal or journal.folder else 0
+    if every and options.targets:  # a refusal must come before the first release changes the folder
+        start = unpack(origin.start)
+        if not (first := evaluator.evaluate(Snapshot(start["x"], start["buffers"], {}))).error:
+            _meets_target(options, first.row)
     monitor = Monitor(evaluator, journal, every, goal, optional=options.eval_every is None and goal is None)
     return Session(
         plan,
@@ -58,6 +62,13 @@ def new_session(
         progress=_progress_bar(launch, monitor, stack) if options.progress else None,
         fallback=origin.checkpoint,
     )
+
+
+def steps_between_evaluations(launch: Launch) -> int:
+    """The default of `eval_every`."""
+    options, batch = launch.options, launch.plan.setting.scheduler.batch
+    steps = options.steps or (options.max_calls or EVALUATIONS * CALLS_BETWEEN_EVALUATIONS) // batch
+    return max(steps // EVALUATIONS, 1)
 
 
 def limits_of(options: Options) -> Limits:
@@ -79,14 +90,18 @@ def supervised(session: Session) -> Coordinator:
 def _goal(options: Options) -> Goal | None:
     def goal(row: dict[str, Any]) -> str | None:
         stop = options.callback(row) if options.callback else None
-        for metric, target in options.targets.items():
-            if row[metric] is None:
-                raise BadInput(f"target_{metric} cannot be met: this problem reports no {metric}")
-            if row[metric] >= target if metric == "accuracy" else row[metric] <= target:
-                return "target"
-        return "callback" if _is_true(stop) else None
+        return "target" if _meets_target(options, row) else "callback" if _is_true(stop) else None
 
     return goal if options.targets or options.callback else None
+
+
+def _meets_target(options: Options, row: dict[str, Any]) -> bool:
+    """Raises `BadInput` for a target whose metric the row lacks."""
+    for metric in options.targets:
+        if row[metric] is None:
+            raise BadInput(f"target_{metric} cannot be met: this problem reports no {metric}")
+    targets = options.targets.items()
+    return any(row[name] >= level if name == "accuracy" else row[name] <= level for name, level in targets)
 
 
 def _is_true(answer: Any) -> bool:

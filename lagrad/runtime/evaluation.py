@@ -21,6 +21,8 @@ class Snapshot(NamedTuple):
     x: Tensor
     buffers: Buffers
     row: dict[str, Any]  # where the run stood, and once evaluated the metrics too
+    begun: int | None = None  # the scheduler's steps, which in a free run are ahead of the row's
+    error: Exception | None = None  # why it could not be evaluated
 
 
 class Evaluator:
@@ -44,13 +46,14 @@ class Evaluator:
         return [snapshot for snapshot, _ in self._queue]
 
     def evaluate(self, snapshot: Snapshot) -> Snapshot:
-        began = time.monotonic()
-        self._replica.write_buffers({name: b.to(self._device) for name, b in snapshot.buffers.items()})
-        metrics = self._replica.evaluate(snapshot.x.to(self._device))
-        loss, optimum = metrics.get("loss"), self._problem.constants.optimum
-        gap = None if loss is None or optimum is None else loss - optimum
-        self.seconds += time.monotonic() - began
-        return snapshot._replace(row={**snapshot.row, "loss": None, "accuracy": None, "gap": gap, **metrics})
+        """Add the metrics to the row. A failure is returned as `error`, so that it costs no training."""
+        began, row = time.monotonic(), {**snapshot.row, "loss": None, "accuracy": None, "gap": None}
+        try:
+            return snapshot._replace(row=row | self._metrics(snapshot))
+        except Exception as error:
+            return snapshot._replace(row=row, error=error)
+        finally:
+            self.seconds += time.monotonic() - began
 
     def submit(self, snapshot: Snapshot) -> None:
         self._room = min(QUEUE_LENGTH, math.ceil(QUEUE_BYTES / max(snapshot.x.nbytes, 1)))
@@ -75,6 +78,12 @@ class Evaluator:
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown(cancel_futures=True)
+
+    def _metrics(self, snapshot: Snapshot) -> dict[str, Any]:
+        self._replica.write_buffers({name: b.to(self._device) for name, b in snapshot.buffers.items()})
+        metrics = self._replica.evaluate(snapshot.x.to(self._device))
+        loss, optimum = metrics.get("loss"), self._problem.constants.optimum
+        return {"gap": None if loss is None or optimum is None else loss - optimum, **metrics}
 
     @cached_property
     def _replica(self) -> Problem:

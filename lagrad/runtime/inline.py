@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lagrad.errors import BadInput
-from lagrad.runtime.transport import Arrival, Log, Transport, task_failed
+from lagrad.runtime.transport import Arrival, Log, Simulation, Transport, task_failed
 from lagrad.workers.inject import Hardware, transfer_seconds
 from lagrad.workers.pool import Pool
 from lagrad.workers.runner import Plan, Runner
@@ -20,6 +20,8 @@ class Inline(Transport):
 
     The model: a worker runs one task at a time, and so do the coordinator and each direction of its link.
     """
+
+    simulated = True
 
     def __init__(self, plan: Plan, device: torch.device, workers: int, log: Log) -> None:
         self.pool = self._pool = Pool()
@@ -78,6 +80,21 @@ class Inline(Transport):
     def restore(self, memories: dict[int, Packed]) -> None:
         self._finishing.clear()
         self._runner.reset(memories)
+
+    def simulation(self) -> Simulation:
+        return {
+            "arrivals": {task: arrival for _, task, arrival in self._finishing},
+            "times": (self._clock, self._outward_free, self._inward_free),
+            "workers": self._worker_free,
+        }
+
+    def take_up(self, simulation: Simulation, unsent: dict[int, tuple[Job, Tensors]]) -> bool:
+        if "links" in simulation or len(simulation["workers"]) != len(self._worker_free):
+            return False
+        self._clock, self._outward_free, self._inward_free = simulation["times"]
+        self._worker_free = simulation["workers"]
+        self._finishing = sorted((each.finished, task, each) for task, each in simulation["arrivals"].items())
+        return True
 
     def _handling(self, size: int) -> float:
         return self._hardware.coordinator_ms / 2e3 + size / (self._hardware.coordinator_gbps * 1e9)

@@ -1,11 +1,11 @@
 """Where a run writes: its folder, or nowhere."""
 
-import fcntl
 import logging
-import os
 import time
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import msgspec
 from safetensors.torch import save_file
 
 from lagrad import records
-from lagrad.errors import BadInput
+from lagrad.errors import BadInput, RunFailed
 from lagrad.records import Entry, Record, Settings
 from lagrad.runtime import storage
 from lagrad.workers.task import Tensors
@@ -22,12 +22,14 @@ from lagrad.workers.tree import Packed
 logger = logging.getLogger("lagrad")
 
 KEPT_CHECKPOINTS = 2
+_LOGS = (records.TRACE, records.METRICS, records.EVENTS)
 
 
 class Journal:
     """The record of a run that has no folder: it counts events and tells the user of those that matter."""
 
     folder: Path | None = None
+    failure: RunFailed | None = None  # why the folder can no longer be written; it ends the run
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -46,6 +48,10 @@ class Journal:
     def metrics(self, row: dict[str, Any]) -> None:
         self._append(records.METRICS, row)
 
+    def recorded_metrics(self, count: int) -> list[dict[str, Any]]:
+        """The first `count` rows that an earlier process wrote."""
+        return []
+
     def flush(self) -> None:
         pass
 
@@ -63,6 +69,9 @@ class Journal:
     def conclude(self, summary: dict[str, Any], weights: Tensors) -> None:
         pass
 
+    def withdraw(self) -> None:
+        """Remove a new run that was refused before its first release, so that its folder is free again."""
+
     def close(self) -> None:
         pass
 
@@ -75,7 +84,10 @@ class Journal:
 
 
 class Folder(Journal):
-    """A run folder, which one process at a time may write."""
+    """A run folder, which one process at a time may write.
+
+    A resumed run only adds events until it has something to record. If it ends before, it takes them back.
+    """
 
     folder: Path
 
@@ -83,75 +95,87 @@ class Folder(Journal):
         super().__init__()
         self.folder = folder
         self._encode = msgspec.json.Encoder(enc_hook=lambda value: value.tolist()).encode
-        self._files = ExitStack()
-        names = (records.TRACE, records.METRICS, records.EVENTS)
-        try:
-            (folder / records.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-            self._logs = {name: self._files.enter_context((folder / name).open("ab")) for name in names}
-            fcntl.flock(self._logs[records.EVENTS], fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise BadInput(f"{folder} is being written by another run") from None
-        except OSError as error:
-            self.close()
-            raise BadInput(f"cannot write to {folder}: {error.strerror}") from None
+        self._resume: _Resume | None = None
+        self._new = False
+        (folder / records.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+        with ExitStack() as files:
+            self._logs = {name: files.enter_context((folder / name).open("ab")) for name in _LOGS}
+            try:
+                files.enter_context(storage.locked(self._logs[records.EVENTS]))
+            except BlockingIOError:
+                raise BadInput(f"{folder} is being written by another run") from None
+            self._files = files.pop_all()
         self._write_trace = self._logs[records.TRACE].write
 
     @staticmethod
     def check_vacant(folder: Path) -> None:
         if (folder / records.SETTINGS).exists():
             raise BadInput(f"{folder} holds another run: choose another folder, or resume that run")
-        ours = (
-            records.TRACE,
-            records.METRICS,
-            records.EVENTS,
-            records.SUMMARY,
-            records.MODEL,
-            records.INITIAL,
-        )
+        ours = (*_LOGS, records.SUMMARY, records.MODEL, records.INITIAL)
         taken = [folder / name for name in ours] + list((folder / records.CHECKPOINTS).glob("*.safetensors"))
         # A launch that was killed before it wrote its settings leaves empty logs and its starting point.
         for path in taken:
             if path.exists() and path.stat().st_size and not _is_abandoned_start(path):
                 raise BadInput(f"the run would overwrite {path}: choose another folder")
 
-    def begin(self, settings: Settings, start: Packed | None) -> None:
-        """Write the settings, and for a new run its starting point."""
-        if start is not None:
-            storage.save(self.folder / records.INITIAL, start)
+    def begin(self, settings: Settings, start: Packed) -> None:
+        """Write the starting point and the settings of a new run."""
+        self._new = True
+        storage.save(self.folder / records.INITIAL, start)
         self._write(records.SETTINGS, settings)
-        (self.folder / records.SUMMARY).unlink(missing_ok=True)
 
-    def take_up(self, record: Record) -> None:
-        """Carry on the events of a run that is resumed."""
-        events = self.folder / records.EVENTS
-        os.truncate(events, events.read_bytes().rfind(b"\n") + 1)  # a killed run may end in half a line
+    def take_up(self, record: Record, settings: Settings, damaged: Sequence[Path]) -> None:
+        """Carry on a recorded run with new `settings`, and without its `damaged` checkpoints."""
         for fields in record.events():
             self._count(fields["event"], fields)
+        events = (self.folder / records.EVENTS).read_bytes()
+        whole = events.rfind(b"\n") + 1  # a killed run may end in half a line
+        self._resume = _Resume(settings, damaged, whole, events[whole:], {})
+        self._logs[records.EVENTS].truncate(whole)
 
     def trace(self, entry: Entry) -> None:
-        self._write_trace(self._encode(entry) + b"\n")
+        if self._resume:
+            self._commit()
+        try:
+            if not self.failure:
+                self._write_trace(self._encode(entry) + b"\n")
+        except OSError as error:
+            self._fail(error)
+
+    def metrics(self, row: dict[str, Any]) -> None:
+        self._commit()
+        super().metrics(row)
+
+    def recorded_metrics(self, count: int) -> list[dict[str, Any]]:
+        return Record(self.folder).metrics(count)
 
     def flush(self) -> None:
-        self._logs[records.TRACE].flush()
+        with self._writing():
+            self._logs[records.TRACE].flush()
 
     def marks(self) -> dict[str, int]:
+        self._commit()
         self.flush()
         return {name: (self.folder / name).stat().st_size for name in (records.TRACE, records.METRICS)}
 
     def rewind(self, marks: dict[str, int]) -> None:
-        self.flush()
-        for name in (records.TRACE, records.METRICS):
-            self._logs[name].truncate(marks.get(name, 0))
+        if self._resume:
+            self._resume.marks = marks
+            return
+        with self._writing():
+            for name in (records.TRACE, records.METRICS):
+                self._logs[name].truncate(marks.get(name, 0))
 
     def checkpoint(self, step: int, packed: Packed) -> Path | None:
         """A checkpoint that cannot be written costs a warning, and no earlier one."""
-        earlier = self.checkpoints()
-        serial = int(earlier[0].name.partition("-")[0]) + 1 if earlier else 1
+        if self.failure:  # the logs have a gap, and a checkpoint would vouch for them
+            return None
+        earlier = self.checkpoints(self.folder)
+        serial = _serial(earlier[0]) + 1 if earlier else 1
         path = self.folder / records.CHECKPOINTS / f"{serial:06}-step-{step}.safetensors"
         try:
             for log in self._logs.values():
-                os.fsync(log)
+                storage.sync(log.fileno())
             storage.save(path, packed)
         except OSError as error:
             self.event("checkpoint_failed", f"no checkpoint was written at step {step}: {error}", step=step)
@@ -161,27 +185,81 @@ class Folder(Journal):
         self.event("checkpoint", step=step, file=path.name)
         return path
 
-    def checkpoints(self) -> list[Path]:
+    @staticmethod
+    def checkpoints(folder: Path) -> list[Path]:
         """The newest first."""
-        return sorted((self.folder / records.CHECKPOINTS).glob("[0-9]*-step-*.safetensors"), reverse=True)
+        paths = (folder / records.CHECKPOINTS).glob("[0-9]*-step-*.safetensors")
+        return sorted(paths, key=_serial, reverse=True)
 
     def conclude(self, summary: dict[str, Any], weights: Tensors) -> None:
+        self._commit()
         self.flush()
-        storage.write_whole(
-            self.folder / records.MODEL, lambda path: save_file(weights, path, {"format": "pt"})
-        )
-        self._write(records.SUMMARY, summary)
+        if not self.failure:
+            with self._writing():
+                model = self.folder / records.MODEL
+                storage.write_whole(model, lambda path: save_file(weights, path, {"format": "pt"}))
+                self._write(records.SUMMARY, summary)
+
+    def withdraw(self) -> None:
+        if self._new and not self._logs[records.TRACE].tell():
+            with suppress(OSError):
+                for name in (records.SETTINGS, records.INITIAL, *_LOGS):
+                    (self.folder / name).unlink(missing_ok=True)
+                (self.folder / records.CHECKPOINTS).rmdir()
 
     def close(self) -> None:
-        self._files.close()
+        with self._writing(), self._files:
+            if self._resume:
+                self._logs[records.EVENTS].truncate(self._resume.events_length)
+                self._logs[records.EVENTS].write(self._resume.half_line)
+                self._logs[records.EVENTS].flush()
+
+    def _commit(self) -> None:
+        """Make the changes that a resume has put off."""
+        resume, self._resume = self._resume, None
+        if resume:
+            with self._writing():
+                self._write(records.SETTINGS, resume.settings)
+                (self.folder / records.SUMMARY).unlink(missing_ok=True)
+                for path in resume.damaged:
+                    path.rename(path.with_suffix(".damaged"))
+                self.rewind(resume.marks)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._fail(error)
+
+    def _fail(self, error: OSError) -> None:
+        cause = f"cannot write to {self.folder}: {error.strerror or error}"
+        self.failure = self.failure or RunFailed(f"{cause}; put that right, and resume the run")
 
     def _append(self, name: str, row: dict[str, Any]) -> None:
-        self._logs[name].write(self._encode(row) + b"\n")
-        self._logs[name].flush()
+        if not self.failure:
+            with self._writing():
+                self._logs[name].write(self._encode(row) + b"\n")
+                self._logs[name].flush()
 
     def _write(self, name: str, content: object) -> None:
         text = msgspec.json.format(self._encode(content)) + b"\n"
         storage.write_whole(self.folder / name, lambda path: path.write_bytes(text))
+
+
+@dataclass
+class _Resume:
+    """What a resume is yet to change, and how the events ended before it."""
+
+    settings: Settings
+    damaged: Sequence[Path]
+    events_length: int
+    half_line: bytes
+    marks: dict[str, int]
+
+
+def _serial(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[0])
 
 
 def _is_abandoned_start(path: Path) -> bool:

@@ -33,7 +33,8 @@ class Grant(msgspec.Struct, gc=False):
 class Ledger(msgspec.Struct):
     """Plain numbers only, so that a checkpoint can hold them as they are."""
 
-    steps: int = 0  # begun
+    begun: int = msgspec.field(default=0, name="steps")  # steps of the scheduler's program
+    free: bool = False  # the run counts its releases, and will abandon what is out at its end
     tasks: int = 0  # granted
     released: int = 0
     updates: int = 0
@@ -57,6 +58,16 @@ class Ledger(msgspec.Struct):
     supplied: dict[int, int] = {}  # each machine's part of `used`
     depths: dict[int, int] = {}  # of each machine's latest node
     paths: dict[int, float] = {}
+
+    @property
+    def steps(self) -> int:
+        """What the option `steps` counts."""
+        return self.released if self.free else self.begun
+
+    @property
+    def spent(self) -> int:
+        """What the option `max_calls` counts."""
+        return self.calls["f"] + self.calls["h"] if self.free else self.committed
 
     def grant(self, slot: Slot, now: float) -> Grant:
         machine = slot.machine

@@ -7,7 +7,7 @@ from collections import defaultdict
 import msgspec
 from torch import Tensor
 
-from lagrad.runtime.transport import Arrival, Transport
+from lagrad.runtime.transport import Arrival, Simulation, Transport
 from lagrad.workers.inject import Crash, Injector, Link, transfer_seconds
 from lagrad.workers.task import Job, Tensors, size_of
 from lagrad.workers.tree import Packed
@@ -18,9 +18,10 @@ class Injected(Transport):
 
     def __init__(self, inner: Transport, injector: Injector) -> None:
         self._inner = inner
-        self.pool = inner.pool
+        self.pool, self.simulated = inner.pool, inner.simulated
         self._links = injector.of(Link)
-        self._crashes = injector.of(Crash)
+        self._crashes = {f"{place} {crash}": crash for place, crash in enumerate(injector.of(Crash))}
+        self._crashed: list[str] = []  # each happens once
         self._machines: dict[int, int] = {}
         self._free: defaultdict[tuple[int, bool], float] = defaultdict(float)
         self._timers: list[tuple[float, int, Arrival | tuple[Job, Tensors]]] = []
@@ -38,9 +39,11 @@ class Injected(Transport):
 
     def submit(self, job: Job, tensors: Tensors) -> None:
         self._machines[job.task] = machine = job.slot.machine
-        if due := [crash for crash in self._crashes if crash.hits(machine) and job.slot.step >= crash.step]:
-            self._crashes.remove(due[0])
-            job = msgspec.structs.replace(job, crash=True)
+        for name, crash in self._crashes.items():
+            if crash.hits(machine) and job.slot.step >= crash.step and name not in self._crashed:
+                self._crashed.append(name)
+                job = msgspec.structs.replace(job, crash=True)
+                break
         if not self._delay(machine, True, tensors, (job, tensors)):
             self._inner.submit(job, tensors)
 
@@ -66,6 +69,34 @@ class Injected(Transport):
     def restore(self, memories: dict[int, Packed]) -> None:
         self._timers.clear()
         self._inner.restore(memories)
+
+    def simulation(self) -> Simulation:
+        simulation, timers = self._inner.simulation(), []
+        for due, _, message in sorted(self._timers):
+            if isinstance(message, Arrival):
+                simulation["arrivals"][message.report.task] = message
+                timers.append((due, message.report.task, False))
+            else:
+                timers.append((due, message[0].task, message[0].crash))
+        links = {"timers": timers, "free": self._free, "machines": self._machines, "crashed": self._crashed}
+        return simulation | {"links": links}
+
+    def take_up(self, simulation: Simulation, unsent: dict[int, tuple[Job, Tensors]]) -> bool:
+        inner = {**simulation, "arrivals": dict(simulation["arrivals"])}
+        if not (links := inner.pop("links", None)):
+            return False
+        timers = []
+        for due, task, crash in links["timers"]:
+            if task in unsent:
+                message = msgspec.structs.replace(unsent[task][0], crash=crash), unsent[task][1]
+            else:
+                message = inner["arrivals"].pop(task)
+            timers.append((due, next(self._ties), message))
+        if not self._inner.take_up(inner, {}):
+            return False
+        self._timers[:], self._machines, self._crashed = timers, links["machines"], links["crashed"]
+        self._free = defaultdict(float, links["free"])
+        return True
 
     def _delay(
         self, machine: int, outward: bool, tensors: Tensors, message: Arrival | tuple[Job, Tensors]

@@ -1,6 +1,7 @@
 """The coordinator loop. It serves every scheduler, algorithm and transport, and knows none of their types."""
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Callable
 
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor
 
 from lagrad.algos.base import State
+from lagrad.errors import BadInput
 from lagrad.records import Entry, Outcome
 from lagrad.runtime import conduct
 from lagrad.runtime.handouts import Handouts
 from lagrad.runtime.ledger import Grant, Ledger
 from lagrad.runtime.step import Step
 from lagrad.runtime.supervisor import Course, Supervisor
-from lagrad.runtime.transport import Transport
+from lagrad.runtime.transport import Arrival, Transport
 from lagrad.schedulers import Program, Slot
+from lagrad.schedulers.base import MAX_MACHINES
 from lagrad.workers.pool import Pool
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors, marked, split, take_buffers
@@ -41,6 +44,7 @@ class Coordinator:
         self.unreleased: dict[int, Step] = {}
         self.running: dict[int, Grant] = {}
         self.ready: deque[int] = deque()  # steps whose tasks have come back, in that order
+        self.decided = array("q")  # the steps that arrival has chosen for release since the last checkpoint
         self.origin = transport.now() - ledger.seconds
         self._trace = trace
         self._device: torch.device = state.x.device
@@ -48,26 +52,37 @@ class Coordinator:
         self.handouts = Handouts(plan, transport, self.running)
 
     def run(self, program: Program, supervisor: Supervisor) -> None:
-        course, released = Course.GO, None
+        ledger, released, passed_over = self.ledger, None, 0
+        course = supervisor.between_steps() if ledger.free else Course.GO
         while course is Course.GO or (course is Course.DRAIN and self.unreleased):
             try:
                 event = program.send(released)  # type: ignore[arg-type]
             except StopIteration:
                 return
             if isinstance(event, Slot):
-                if course is Course.GO and event.step == self.ledger.steps:
+                if course is Course.GO and event.step == ledger.begun and not ledger.free:
                     course = supervisor.between_steps()
                 if course is Course.GO:
                     self._grant(event)
+                elif (passed_over := passed_over + 1) > 2 * MAX_MACHINES:
+                    raise BadInput(f"the scheduler never releases step {min(self.unreleased)}, but it must")
                 continue
+            free = event.step is None
             while (released := self._complete(event.step)) is None:
-                free = event.step is None
                 if not self.collect(supervisor.deadline if free else math.inf) and (
                     supervisor.while_waiting(free) is Course.HALT
                 ):
                     return
             if released in self.unreleased:
+                if free:
+                    self.decided.append(released)
                 self._release(released)
+                if ledger.free:
+                    course = supervisor.between_steps()
+
+    def outstanding(self) -> list[Slot]:
+        """The slots that have been granted and not released."""
+        return [grant.job.slot for step in self.unreleased.values() for grant in step.grants]
 
     def now(self) -> float:
         return self.transport.now() - self.origin
@@ -80,18 +95,17 @@ class Coordinator:
         arrival = self.transport.receive(until + self.origin)
         if arrival is None:
             return False
+        self.take_in(arrival)
+        return True
+
+    def take_in(self, arrival: Arrival) -> None:
         grant = self.running.pop(arrival.report.task)
         self.ledger.arrived(grant, arrival, self.now(), self.origin)
         self.ready.append(grant.entry.step)
-        return True
-
-    def submit(self, grant: Grant, tensors: Tensors) -> None:
-        self.running[grant.job.task] = grant
-        self.transport.submit(grant.job, tensors)
 
     def _grant(self, slot: Slot) -> None:
         grant = self.ledger.grant(slot, self.now())
-        self.ledger.steps = slot.step + 1
+        self.ledger.begun = slot.step + 1
         if slot.step not in self.unreleased:
             self.unreleased[slot.step] = Step()
         self.unreleased[slot.step].grants.append(grant)
@@ -104,7 +118,8 @@ class Coordinator:
         for name, tensor in tensors.items():
             inputs.update(self.handouts.of(name, tensor))
         self.ledger.sent(grant, inputs)
-        self.submit(grant, inputs)
+        self.running[grant.job.task] = grant
+        self.transport.submit(grant.job, inputs)
         grant.entry.coordinator = self.now() - grant.entry.granted
 
     def _complete(self, number: int | None) -> int | None:

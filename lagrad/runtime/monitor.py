@@ -4,15 +4,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from lagrad.errors import BadInput, RunFailed, cause_of
 from lagrad.runtime.evaluation import Evaluator, Snapshot
 from lagrad.runtime.journal import Journal
 from lagrad.runtime.loop import Coordinator
+from lagrad.workers.task import is_finite
 
 Goal = Callable[[dict[str, Any]], str | None]
 """Sees each row of metrics, and ends the run by returning the reason."""
 
-UNASKED_SHARE = 0.1
-"""Evaluations that only fill the run folder's curves are skipped while they exceed this share of the time."""
+UNASKED_SHARE = 0.05
+"""Evaluations that only fill a folder's curves get this share of the time, their snapshots included.
+
+The promise is a tenth. The rest is for what no timer here sees: the caches and cores that they take.
+"""
+
+UNASKED_SECONDS = 0.1  # they may always take this much, so that a short run has its curves too
 
 
 class Monitor:
@@ -26,40 +36,61 @@ class Monitor:
         self.rows: list[dict[str, Any]] = []
         self.reached: Snapshot | None = None
         self.reason: str | None = None
+        self.failure: RunFailed | None = None  # of an evaluation or the goal; it ends the run
         self._journal = journal
         self._goal = goal
         self._optional = optional
         self._began = time.monotonic()
+        self._copy_seconds = 0.0
+        self._spent_before = 0.0  # until the latest snapshot
+        self._spare: Tensor | None = None  # new memory would cost several times the copy
 
     def observe(self, coordinator: Coordinator) -> None:
-        allowance = 0.1 + UNASKED_SHARE * (time.monotonic() - self._began)
-        skip = self._optional and (self.evaluator.busy or self.evaluator.seconds > allowance)
-        if not skip and not self.reached and coordinator.ledger.steps > self._last["step"]:
-            self.evaluator.submit(self._snapshot(coordinator))
+        if self.reached or self.failure or coordinator.ledger.steps <= self._last["step"]:
+            return
+        began, spent = time.monotonic(), self._copy_seconds + self.evaluator.seconds
+        allowance = max(UNASKED_SECONDS, UNASKED_SHARE * (began - self._began))
+        # The next is taken to cost what the last one did.
+        if self._optional and (self.evaluator.busy or spent + (spent - self._spent_before) > allowance):
+            return
+        snapshot = self._snapshot(coordinator)
+        self._spent_before = spent
+        self._copy_seconds += time.monotonic() - began
+        self.evaluator.submit(snapshot)
 
     def poll(self, wait: bool = False) -> None:
         for snapshot in self.evaluator.finished(wait):
-            if self._record(snapshot):
+            self._record(snapshot)
+            if self.reached or self.failure:
                 self.evaluator.discard()
+            elif self._optional:
+                self._spare = snapshot.x
 
-    def final(self, coordinator: Coordinator) -> Snapshot:
-        """The run's output, evaluated."""
+    def final(self, coordinator: Coordinator, earlier: Snapshot | None = None) -> Snapshot:
+        """Evaluate the run's output: the snapshot that met the goal, or `earlier`, or the last state."""
         self.poll(wait=True)
         if self.reached:
             return self.reached
         snapshot = self.evaluator.evaluate(self._snapshot(coordinator))
         self._record(snapshot)
-        return snapshot
+        return self.evaluator.evaluate(earlier) if earlier and not self.reached else snapshot
 
     def state(self) -> dict[str, Any]:
         """It holds the snapshots that are still to be evaluated, so a checkpoint does not wait for them."""
         self.poll()
         waiting = self.evaluator.waiting
-        return {"rows": self.rows, "last": self._last, "reached": self.reached, "waiting": waiting}
+        return {
+            "evaluations": len(self.rows),
+            "last": self._last,
+            "reached": self.reached,
+            "waiting": waiting,
+        }
 
     def restore(self, state: dict[str, Any] | None) -> None:
         self.evaluator.discard()
-        self.rows = state["rows"] if state else []
+        # The rows of an earlier process are in the folder. Some checkpoints of format 1 hold them too.
+        count = state.get("evaluations", len(state.get("rows", ()))) if state else 0
+        self.rows = self.rows[:count] if count <= len(self.rows) else self._journal.recorded_metrics(count)
         self._last: dict[str, Any] = state["last"] if state else {"step": -1, "loss_sum": 0.0, "losses": 0}
         self.reached = self.reason = None
         if state and state["reached"]:
@@ -73,14 +104,31 @@ class Monitor:
         batch_loss = (ledger.loss_sum - last["loss_sum"]) / losses if losses else None
         self._last = {"step": ledger.steps, "loss_sum": ledger.loss_sum, "losses": ledger.losses}
         row = {**ledger.position(), "batch_loss": batch_loss}
-        return Snapshot(coordinator.output().clone(), coordinator.buffers, row)
+        x, spare, self._spare = coordinator.output(), self._spare, None
+        if spare is None or (spare.dtype, spare.device) != (x.dtype, x.device):
+            spare = torch.empty_like(x)
+        return Snapshot(spare.copy_(x), coordinator.buffers, row, ledger.begun)
 
-    def _record(self, snapshot: Snapshot) -> bool:
+    def _record(self, snapshot: Snapshot) -> None:
+        if snapshot.error:
+            self._fail("the evaluation", snapshot, snapshot.error)
+            return
         self.rows.append(snapshot.row)
         self._journal.metrics(snapshot.row)
-        return self._judge(snapshot)
+        self._judge(snapshot)
 
-    def _judge(self, snapshot: Snapshot) -> bool:
-        if self._goal and (reason := self._goal(dict(snapshot.row))):
+    def _judge(self, snapshot: Snapshot) -> None:
+        try:
+            reason = self._goal(dict(snapshot.row)) if self._goal and not self.failure else None
+        except Exception as error:
+            self._fail("the callback", snapshot, error)
+            return
+        if reason and is_finite(snapshot.x):  # NaN has an accuracy too
             self.reached, self.reason = snapshot, reason
-        return self.reached is not None
+
+    def _fail(self, what: str, snapshot: Snapshot, error: Exception) -> None:
+        if isinstance(error, BadInput) and not snapshot.row["step"]:
+            raise error
+        if not self.failure:
+            self.failure = RunFailed(f"{what} failed at step {snapshot.row['step']}: {cause_of(error)}")
+            self.failure.__cause__ = error

@@ -21,11 +21,14 @@ class Recorded:
             raise BadInput(
                 f"{record.folder} went on without some machines' data, which a replay cannot repeat"
             )
-        self._steps, released = summary["output"]["step"], summary["output"]["released"]
+        output = summary["output"]
+        self._steps, released = output.get("begun", output["step"]), output["released"]
         self._releases = array("q")
         self._grants = np.full((self._steps, 3), -1)
+        self._one_slot_a_step = True
         for entry in record.trace():
             if 0 <= entry.step < self._steps:
+                self._one_slot_a_step &= entry.task == entry.step
                 self._grants[entry.step] = entry.machine, entry.nodes, entry.seen
             if entry.order is not None and entry.order < released:
                 self._releases.append(entry.step)
@@ -40,6 +43,8 @@ class Recorded:
                 if isinstance(event, Slot) and event.step >= self._steps:
                     break
                 yield event
+        elif not self._one_slot_a_step:
+            raise BadInput("the run has steps of several slots, so its scheduler must set barrier = True")
         else:
             for step in range(start, self._steps):
                 machine, k, seen = self._grants[step].tolist()

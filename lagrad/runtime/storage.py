@@ -1,9 +1,13 @@
 """Files that are whole or absent, and packed trees as files and as bytes."""
 
+import errno
+import fcntl
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import msgspec
 import safetensors.torch
@@ -11,6 +15,9 @@ import torch
 from torch import Tensor
 
 from lagrad.workers.tree import Packed
+
+# How a file system, such as Lustre or a mounted bucket, says that it lacks an operation.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, errno.EPERM}
 
 
 class Damaged(Exception):
@@ -21,7 +28,12 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Whatever happens, `path` holds what it held before or all that `write` wrote."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask has it; safetensors puts a private file in its place
         write(partial)
+        with _where_supported():
+            partial.chmod(mode)
         _sync(partial)
         partial.replace(path)
         _sync(path.parent)
@@ -29,6 +41,24 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         raise OSError(f"cannot write {path}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(file: IO[Any]) -> Iterator[None]:
+    """Hold the lock of an open file, where there are locks. Raises `BlockingIOError` if it is taken."""
+    with _where_supported():
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        yield
+    finally:
+        # Closing is not enough: a child that was forked meanwhile, as by a DataLoader, shares the lock.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def sync(descriptor: int) -> None:
+    with _where_supported():
+        os.fsync(descriptor)
 
 
 def save(path: Path, packed: Packed) -> None:
@@ -78,6 +108,15 @@ def _checksum(packed: Packed) -> str:
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

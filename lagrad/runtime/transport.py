@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 from torch import Tensor
 
 from lagrad.errors import RunFailed
@@ -29,6 +31,19 @@ class Arrival:
     def lost(job: Job, now: float) -> "Arrival":
         return Arrival(Report.empty(job), {}, None, now)
 
+    def state_dict(self) -> dict[str, Any]:
+        report = msgspec.to_builtins(self.report)
+        return {"report": report, "tensors": self.tensors, "worker": self.worker, "finished": self.finished}
+
+    @staticmethod
+    def from_state_dict(state: dict[str, Any]) -> "Arrival":
+        report = msgspec.convert(state["report"], Report)
+        return Arrival(report, state["tensors"], state["worker"], state["finished"])
+
+
+Simulation = dict[str, Any]
+"""The state of a virtual clock. Under "arrivals" it has, by task, the results that are still on their way."""
+
 
 @dataclass(frozen=True)
 class Patience:
@@ -51,6 +66,9 @@ class Transport:
     pool: Pool | None = None
     """Memory that workers read as it is. None where a job is over before anything can change."""
 
+    simulated = False
+    """Whether its clock is virtual. A job is then done at once, and only its arrival waits."""
+
     def now(self) -> float:
         raise NotImplementedError
 
@@ -67,12 +85,20 @@ class Transport:
         raise NotImplementedError
 
     def memories(self) -> dict[int, Packed]:
-        """The state of each machine that has any. Every job must have arrived."""
+        """The state of each machine that has any. Every job must have arrived, unless it is `simulated`."""
         raise NotImplementedError
 
     def restore(self, memories: dict[int, Packed]) -> None:
         """Forget all jobs, and give the machines this state."""
         raise NotImplementedError
+
+    def simulation(self) -> Simulation:
+        """The state of a `simulated` transport, taken without moving its clock."""
+        raise NotImplementedError
+
+    def take_up(self, simulation: Simulation, unsent: dict[int, tuple[Job, Tensors]]) -> bool:
+        """Go on from `simulation` and its `unsent` jobs. Returns False if it is of another layout."""
+        return False
 
     def agree(self, wishes: int) -> int:
         """The flags to act on now, which must be the same wherever this loop is running."""

@@ -34,7 +34,10 @@ class Scheduler:
     """Who may see what, and when."""
 
     barrier: ClassVar[bool] = False
-    """Whether a step's tasks are released together."""
+    """Whether a step's tasks are released together. Without it, a step has one slot."""
+
+    free: ClassVar[bool] = False
+    """Whether arrival decides the releases. A free run counts them as its steps, and abandons the rest."""
 
     def program(self, seed: int, start: int, unreleased: Sequence[Slot]) -> Program:
         """The grants of steps `start`, `start` + 1, ..., each after the releases that it may see.

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Self
+from typing import ClassVar, Self
 
 from lagrad.errors import BadInput, check_count, unwrap_numpy
 from lagrad.schedulers.base import MAX_MACHINES, Program, Release, Scheduler, Slot
@@ -64,8 +64,9 @@ class Delay(Scheduler):
 
 @dataclass(frozen=True)
 class Async(Scheduler):
-    """A free run: one task of k calls in flight on each machine, released as it arrives. A step is a task.
+    """A free run: one task of k calls in flight on each machine, released as it arrives.
 
+    A step is a released task: the run ends at release number `steps`, and abandons the tasks in flight.
     `machines` defaults to the number of workers. With `max_delay`, task t is not granted until task
     t - max_delay has been released.
     """
@@ -73,6 +74,7 @@ class Async(Scheduler):
     machines: int | None = None
     k: int = 1
     max_delay: int | None = None
+    free: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         unwrap_numpy(self)
@@ -88,7 +90,7 @@ class Async(Scheduler):
             while not free or (self.max_delay and step - self.max_delay in running):
                 free.add(running.pop((yield Release())))
             # Taking turns keeps a small max_delay from starving the later machines.
-            running[step] = machine = step % machines if step % machines in free else free.pop()
+            running[step] = machine = step % machines if step % machines in free else min(free)
             free.discard(machine)
             yield Slot(step, machine, self.k)
 

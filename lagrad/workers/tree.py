@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -45,6 +46,20 @@ def unpack(packed: Packed, device: torch.device = CPU) -> Any:
         return packed.tensors[name].to(device if kind == "device" else CPU, copy=True)
 
     return _grown(json.loads(packed.skeleton), tensor)
+
+
+def for_any_device(packed: Packed) -> Packed:
+    """Mark a tree that was wholly on the CPU, so that `unpack` takes it to the device that it is given.
+
+    Bytes stay on the CPU, where a generator wants its state.
+    """
+
+    def marked(found: re.Match[str]) -> str:
+        return found[0] if packed.tensors[found[1]].dtype == torch.uint8 else f'{{"device": "{found[1]}"}}'
+
+    if '{"device": ' in packed.skeleton:
+        return packed
+    return Packed(re.sub(r'\{"tensor": "(\d+)"\}', marked, packed.skeleton), packed.tensors)
 
 
 class _Packer:

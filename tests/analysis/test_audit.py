@@ -43,7 +43,7 @@ class Picky(algos.Algorithm):
         return [None, "held", "dropped"][result.slot.step % 3]
 
 
-# Name: problem, algorithm, schedule, and the depth and size of 12 steps.
+# Name: problem, algorithm, schedule, and the depth and size of 12 steps, abandoned tasks included.
 RUNS = {
     "path": ("spectrum", SGD, "path", 12, 12),
     "delay": ("spectrum", SGD, "delay:tau=5", 3, 12),
@@ -55,8 +55,8 @@ RUNS = {
     "overlap": ("spectrum", LOCAL, "intermittent:machines=2,k=3,overlap=true", 36, 72),
     "helpers": ("toy", "naive:lr=0.01", "helpers:k=3", None, None),
     "momentum": ("toy", "aux-mom:lr=0.01,a=0.5", "helpers:k=3", None, None),
-    "async": ("spectrum", SGD, "async:machines=3", None, 12),
-    "picky": ("spectrum", Picky(), "async:machines=3,k=2", None, 24),
+    "async": ("spectrum", SGD, "async:machines=3", None, 12 + 2),
+    "picky": ("spectrum", Picky(), "async:machines=3,k=2", None, 24 + 4),
     "bounded": ("spectrum", SGD, "async:machines=3,max_delay=3", None, 12),
     "own": ("spectrum", Picky(), Pairs(), 6, 24),
 }
@@ -116,7 +116,7 @@ def test_real_processes_pass_when_stopped_early_and_when_resumed(tmp_path, name)
     lagrad.run(*RUNS[name][:3], steps=7, workers=2, out=tmp_path / "b")
     lagrad.resume(tmp_path / "b", steps=15)
     assert audit(tmp_path / "b").findings == ()
-    assert max(line["step"] for line in lines_of(tmp_path / "b")) == 14
+    assert len({line["step"] for line in lines_of(tmp_path / "b") if line["order"] is not None}) == 15
 
 
 @pytest.mark.parametrize("name", RUNS)

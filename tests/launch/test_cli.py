@@ -80,7 +80,9 @@ def test_the_users_own_file_is_run_resumed_and_replayed_from_elsewhere(capfd, mo
     assert summary_of("replay . --workers 1", capfd)["digest"] == extended["digest"]
     Path("../mine.py").write_text(OWN_FILE.replace("sub_", "add_"))
     assert invoke(["replay", "."]) == 1
-    assert "the digest differs" in capfd.readouterr().err
+    assert (
+        "the digest differs from the recorded one, at distance 1.77" in capfd.readouterr().err
+    )  # 1.25 sqrt 2
 
 
 @pytest.mark.parametrize(

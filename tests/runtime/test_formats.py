@@ -8,8 +8,10 @@ import torch
 
 import lagrad
 from lagrad.analysis.audit import audit
+from lagrad.analysis.report import report
 
-SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())
+FOLDERS = Path(__file__).parent / "formats"
+SAMPLES = sorted(FOLDERS.glob("*[0-9]"))
 
 
 def test_the_current_format_has_a_sample():
@@ -31,3 +33,18 @@ def test_a_released_folder_is_audited_replayed_and_extended(sample, tmp_path):
     torch.testing.assert_close(lagrad.resume(folder, steps=9).x, anew(9))
     resumed = [event["step"] for event in lagrad.Record(folder).events() if event["event"] == "resumed"]
     assert resumed == [settings.steps]
+
+
+def test_a_released_free_run_that_ended_with_its_stragglers_stays_as_it_is_and_goes_on(tmp_path):
+    """Its steps counted grants, and its checkpoint is from before its last releases."""
+    folder = shutil.copytree(FOLDERS / "1-free", tmp_path / "run")
+    recorded = lagrad.Record(folder).summary
+    assert audit(folder).passed
+    report(folder, out=tmp_path / "report.html")
+    assert lagrad.replay(folder).summary["replay"]["distance"] < 1e-6
+    assert lagrad.resume(folder).summary == recorded
+    longer = lagrad.resume(folder, steps=12)
+    assert (longer.summary["steps"], longer.summary["calls"]["f"]) == (12, 12)
+    assert longer.metrics == lagrad.Record(folder).metrics()
+    assert audit(folder).passed
+    assert lagrad.replay(folder).summary["digest"] == longer.summary["digest"]

@@ -14,6 +14,7 @@ import lagrad
 from lagrad import algos, problems
 from lagrad.algos import Algorithm, Result
 from lagrad.analysis.audit import audit
+from lagrad.analysis.graph import Graph
 from lagrad.schedulers import Async, Delay, Helpers, Intermittent, Layer, Path
 from tests.support import Probe, events, noisy
 
@@ -79,10 +80,14 @@ def test_the_probe_ends_at_exactly_the_depth(tmp_path, backend, scheduler, depth
         "out": tmp_path,
     }
     result = lagrad.run(problem, Probe(), scheduler, **options)
-    assert result.x.item() == result.summary["depth"] == (depth or result.summary["depth"])
-    assert result.summary["size"] == size
+    graph = Graph.read(lagrad.Record(tmp_path))
+    abandoned = graph.outcome == b"abandoned"  # by a free run; they are in its graph, and not in its output
+    assert result.x.item() == graph.levels[~abandoned].max() == (depth or result.x.item())
+    assert result.summary["depth"] == (depth or graph.levels.max())
+    assert result.summary["size"] == size + graph.nodes[abandoned].sum()
+    assert abandoned.sum() <= (scheduler.width - 1) * scheduler.free
     found = audit(tmp_path)
-    assert (found.findings, found.depth, found.size) == ((), result.summary["depth"], size)
+    assert (found.findings, found.depth, found.size) == ((), result.summary["depth"], result.summary["size"])
 
 
 class Augmented(torch.utils.data.Dataset):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lagrad.algos.base import Algorithm, Result, State, Task, Verdict
 from lagrad.launch.attach.roster import Memories, Roster
+from lagrad.runtime.divergence import LastFinite
+from lagrad.runtime.evaluation import Snapshot
 from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.session import Session
 from lagrad.runtime.supervisor import Course
@@ -30,6 +32,12 @@ class Rounds(Session):
         self.transport.on_metrics, self.transport.on_loss = self._record, self._mourn
         if isinstance(scheduler, Async):
             self.program = functools.partial(_passing_over, scheduler, absent)
+        self._kept = LastFinite(unpack(self.start)["buffers"])
+
+    @property
+    def free(self) -> bool:
+        """No round is abandoned at `steps`: its rank has used up those batches, and finishes it anyway."""
+        return False
 
     def run(self) -> Coordinator:
         coordinator = super().run()
@@ -38,6 +46,7 @@ class Rounds(Session):
 
     def between_steps(self) -> Course:
         roster = self.transport
+        self._kept.note(self.coordinator)  # a rank's rounds cannot be repeated to find it later
         if asked := roster.wishes & {"signal", "stop"}:
             return self.close(min(asked), Course.DRAIN)
         if roster.deserted:
@@ -53,6 +62,9 @@ class Rounds(Session):
             self.coordinator.ledger.remembers = True  # every rank has state: its optimizer's, at least
             if captured := super().capture():
                 self.transport.recall(functools.partial(self._save, captured))
+
+    def find_last_finite(self) -> Snapshot | None:
+        return None if self._kept.is_finite(self.coordinator) else self._kept.snapshot
 
     def _save(self, captured: Packed, memories: Memories) -> None:
         tree = unpack(captured, self.device)

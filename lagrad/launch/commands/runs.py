@@ -83,6 +83,7 @@ def resume(
     *,
     problem: str | None = None,
     algo: str | None = None,
+    schedule: str | None = None,
     json: bool = False,
     flags: Flags | None = None,
 ) -> None:
@@ -92,9 +93,10 @@ def resume(
         folder: The run's folder.
         problem: The problem as FILE.py:NAME, if it was made in Python.
         algo: Likewise the algorithm.
+        schedule: Likewise the scheduler.
         json: Print the summary as one JSON object, and nothing else on stdout.
     """
-    _again("resume", folder, _typed(flags, problem=problem, algorithm=algo), json)
+    _again("resume", folder, _typed(flags, problem=problem, algorithm=algo, scheduler=schedule), json)
 
 
 def replay(
@@ -103,25 +105,28 @@ def replay(
     *,
     problem: str | None = None,
     algo: str | None = None,
+    schedule: str | None = None,
     json: bool = False,
     flags: Flags | None = None,
 ) -> None:
     """Repeat a run bit for bit, a free one too, on any number of workers.
 
-    The exit status is 1 if the digest differs from the recorded one.
+    If the digest differs from the recorded one, it gives the distance between the models, and exits with 1.
 
     Args:
         folder: The run's folder.
         problem: The problem as FILE.py:NAME, if it was made in Python.
         algo: Likewise the algorithm.
+        schedule: Likewise the scheduler.
         json: Print the summary as one JSON object, and nothing else on stdout.
     """
-    summary = _again("replay", folder, _typed(flags, problem=problem, algorithm=algo), json)
-    recorded = (lagrad.Record(folder).summary or {})["digest"]
-    if summary["digest"] != recorded:
-        raise RunFailed(
-            f"the digest differs from the recorded {recorded}: the code, data, hardware or back end differs"
-        )
+    summary = _again(
+        "replay", folder, _typed(flags, problem=problem, algorithm=algo, scheduler=schedule), json
+    )
+    if summary["digest"] != summary["replay"]["recorded_digest"]:
+        distance = summary["replay"]["distance"]
+        how_far = "" if distance is None else f", at distance {distance:.3g}"
+        raise RunFailed(f"the replay failed: the digest differs from the recorded one{how_far}")
     if not json and not torchrun.is_follower():
         print("the digest equals the recorded one")
 

@@ -1,11 +1,11 @@
 """`lagrad.sweep`."""
 
-import fcntl
+import errno
 import math
 import re
 import tempfile
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from lagrad.analysis.metrics import evaluations
-from lagrad.errors import BadInput, check_count
+from lagrad.errors import BadInput, RunFailed, check_count
 from lagrad.launch import catalog
 from lagrad.launch.crew import warm
 from lagrad.launch.options import check_folder
@@ -25,6 +25,7 @@ from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, loss_ceiling, tabul
 from lagrad.launch.sweep.trials import Trial, in_pool, in_turn
 from lagrad.problems import Problem
 from lagrad.records import Record
+from lagrad.runtime import storage
 
 
 def sweep(
@@ -104,21 +105,23 @@ def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, fl
 
 @contextmanager
 def _folder(out: str | Path | None) -> Iterator[Path]:
-    if out is None:
-        with tempfile.TemporaryDirectory(prefix="lagrad-sweep-") as scratch:
-            yield Path(scratch)
-        return
-    try:
-        Path(out).mkdir(parents=True, exist_ok=True)
-        lock = Path(out, ".lock").open("w")  # noqa: SIM115
-    except OSError as error:
-        raise BadInput(f"cannot write to {out}: {error.strerror}") from None
-    with lock:
+    place = "a temporary folder" if out is None else out
+    with ExitStack() as stack:
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+            if out is None:
+                out = stack.enter_context(tempfile.TemporaryDirectory(prefix="lagrad-sweep-"))
+            Path(out).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(storage.locked(stack.enter_context(Path(out, ".lock").open("w"))))
+        except BlockingIOError:
             raise BadInput(f"{out} is being written by another sweep") from None
-        yield Path(out)
+        except OSError as error:
+            raise BadInput(f"cannot write to {place}: {error.strerror}") from None
+        try:
+            yield Path(out)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunFailed(f"cannot write to {place}: {error.strerror}") from None
 
 
 def _trials(

@@ -13,7 +13,7 @@ from lagrad.errors import BadInput, check_choice, check_count, unknown, without_
 from lagrad.launch import catalog
 from lagrad.launch.options import NAMES
 from lagrad.launch.prepare import prepare
-from lagrad.launch.sessions import EVALUATIONS
+from lagrad.launch.sessions import steps_between_evaluations
 from lagrad.problems import Problem
 from lagrad.schedulers import Scheduler
 
@@ -97,11 +97,13 @@ def _of_arm(problem: Problem, name: str, arm: Arm, shared: Mapping[str, Any]) ->
         algorithm = catalog.algorithm(_with(arm.algo, fields))
         scheduler = catalog.scheduler(_with(arm.schedule, schedule_fields))
         options = {**shared, **arm.options}
-        batch = prepare(problem, algorithm, scheduler, **options).plan.setting.scheduler.batch
-        steps = options["max_calls"] // batch if "max_calls" in options else options.get("steps")
-        if steps is not None and "max_seconds" not in options and options.get("eval_every") is None:
-            # Left to itself, a run skips evaluations when they are slow, and the cost to a target would vary.
-            options["eval_every"] = max(steps // EVALUATIONS, 1)
+        launch = prepare(problem, algorithm, scheduler, **options)
+        # Left to itself, a run skips evaluations when they are slow, and the cost to a target would vary.
+        # That is allowed only against a real clock, where they would eat into the budget.
+        if options.get("eval_every") is None and (
+            "max_seconds" not in options or launch.options.backend == "inline"
+        ):
+            options["eval_every"] = steps_between_evaluations(launch)
         label = " ".join(specs.with_fields("", point)[1:] for point in (fields, schedule_fields) if point)
         if label in labels:
             raise BadInput(f"its grid holds {label} twice")
