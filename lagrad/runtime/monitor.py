@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ The promise is a tenth. The rest is for what no timer here sees: the caches and 
 """
 
 UNASKED_SECONDS = 0.1  # they may always take this much, so that a short run has its curves too
+
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 class Monitor:
@@ -129,6 +132,11 @@ class Monitor:
     def _fail(self, what: str, snapshot: Snapshot, error: Exception) -> None:
         if isinstance(error, BadInput) and not snapshot.row["step"]:
             raise error
-        if not self.failure:
-            self.failure = RunFailed(f"{what} failed at step {snapshot.row['step']}: {cause_of(error)}")
-            self.failure.__cause__ = error
+        if self.failure:
+            return
+        caller = error.__traceback__  # `cause_of` names a line in the file that the first frame called
+        while caller and caller.tb_next and caller.tb_next.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            caller = caller.tb_next
+        cause = cause_of(error.with_traceback(caller))
+        self.failure = RunFailed(f"{what} failed at step {snapshot.row['step']}: {cause}")
+        self.failure.__cause__ = error

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from lagrad.workers.tree import Packed
+
+HEADER_TREE_BYTES = 10_000_000  # a longer tree is stored as a tensor, since a header holds only 100 MB
 
 # How a file system, such as Lustre or a mounted bucket, says that it lacks an operation.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, errno.EPERM}
@@ -38,7 +41,8 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         partial.replace(path)
         _sync(path.parent)
     except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error)) from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -62,8 +66,11 @@ def sync(descriptor: int) -> None:
 
 
 def save(path: Path, packed: Packed) -> None:
-    metadata = {"tree": packed.skeleton, "sha256": _checksum(packed)}
-    write_whole(path, lambda partial: safetensors.torch.save_file(packed.tensors, partial, metadata))
+    tensors, metadata = packed.tensors, {"tree": packed.skeleton, "sha256": _checksum(packed)}
+    if len(packed.skeleton) > HEADER_TREE_BYTES:
+        text = bytearray(metadata.pop("tree").encode())
+        tensors = tensors | {"tree": torch.frombuffer(text, dtype=torch.uint8)}
+    write_whole(path, lambda partial: safetensors.torch.save_file(tensors, partial, metadata))
 
 
 def load(path: Path) -> Packed:
@@ -71,7 +78,9 @@ def load(path: Path) -> Packed:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata(), file.keys()
-            packed = Packed(metadata["tree"], {name: file.get_tensor(name) for name in names})
+            tensors = {name: file.get_tensor(name) for name in names}
+            tree = metadata.get("tree") or str(bytes_of(tensors.pop("tree")), errors="replace")
+            packed = Packed(tree, tensors)
             if _checksum(packed) != metadata["sha256"]:
                 raise Damaged(f"{path} is damaged: its checksum does not match")
     except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:

@@ -67,6 +67,7 @@ def test_every_algorithm_resumes_on_other_workers(tmp_path, case):
     resumed = lagrad.resume(tmp_path, *pieces[:2], backend="process", workers=2, eval_every=0)
     assert events(tmp_path, "resumed")[0]["step"] > case.steps // 2
     assert audit(tmp_path).findings == ()
+    assert torch.equal(lagrad.resume(tmp_path, *pieces[:2]).x, resumed.x)
     if case.imposed:
         assert counts(resumed) == counts(lagrad.run(*pieces, steps=case.steps, backend="inline"))
     else:

@@ -129,6 +129,14 @@ def test_a_checkpoint_does_not_grow_with_the_evaluations_and_a_resume_has_them_a
     assert [row["step"] for row in longer.metrics] == list(range(901))
 
 
+def test_a_tree_of_any_length_stays_out_of_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "HEADER_TREE_BYTES", 1000)
+    storage.save(tmp_path / "file", pack({"history": list(range(1000)), "x": torch.ones(2)}))
+    assert int.from_bytes((tmp_path / "file").read_bytes()[:8], "little") < 1000
+    tree = unpack(storage.load(tmp_path / "file"))
+    assert (tree["history"], tree["x"].tolist()) == (list(range(1000)), [1, 1])
+
+
 def test_a_child_that_was_forked_during_a_run_does_not_keep_its_folder_locked(tmp_path):
     def duplicate(row):  # as a fork does
         held = (

@@ -149,6 +149,7 @@ def test_a_failure_beside_the_training_keeps_it(tmp_path, problem, options, caus
         )
     result = caught.value.result
     assert isinstance(caught.value.__cause__, cause)
+    assert "(test_kept_training.py, line " in str(caught.value)
     assert result.summary["stopped"] == "failed"
     assert result.summary["updates"] >= 20
     assert result.x.item() == pytest.approx(result.summary["updates"] * 0.025)
