@@ -78,14 +78,27 @@ def test_the_search_starts_at_the_last_checkpoint_which_is_finite(tmp_path, monk
     assert len(told) == 13 + 1
 
 
+class Swelling(nn.Linear):
+    """Its statistic overflows in the fourth call, and spoils the fifth."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("scale", torch.ones(1))
+        self.register_buffer("mask", torch.tensor([-math.inf]))
+
+    def forward(self, inputs):
+        output = super().forward(inputs) + 0 * self.scale
+        if self.training:
+            self.scale.mul_(2.0**40)
+        return output
+
+
 def test_a_model_whose_statistics_overflow_is_kept_from_before_that():
-    torch.manual_seed(0)
-    model, inputs = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1)), torch.randn(8, 2)
-    problem = problems.Supervised(model, nn.functional.mse_loss, (inputs, inputs[:, :1]), 8)
+    problem = problems.Supervised(Swelling(), nn.functional.mse_loss, (torch.ones(2, 1),) * 2, 2)
     with pytest.raises(lagrad.Diverged) as caught:
-        lagrad.run(problem, "delayed-sgd:lr=50", "delay:tau=2", steps=500, backend="inline")
-    assert caught.value.result.summary["output"]["released"] > 0
-    assert all(tensor.isfinite().all() for tensor in caught.value.result.weights().values())
+        lagrad.run(problem, SGD, "path", steps=50, backend="inline")
+    assert caught.value.result.summary["output"]["released"] == 3
+    assert caught.value.result.model.scale.item() == 2.0**120
 
 
 def test_a_point_that_is_not_finite_meets_no_goal():
