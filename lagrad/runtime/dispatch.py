@@ -232,6 +232,10 @@ class Dispatch(Transport):
                 if not patience.goes_on:
                     raise RunFailed(f'{message}; raise wait_timeout, or set on_lost_data="continue"')
                 self._given_up.add(machine)
+                # One task at once, since a free run may end before it has nothing else to wait for.
+                for place, (job, _) in enumerate(self._homeless):
+                    if job.slot.machine == machine:
+                        return Arrival.lost(self._homeless.pop(place)[0], now)
         if not self._can_skip():
             return None
         return Arrival.lost(self._homeless.pop(0)[0], now)

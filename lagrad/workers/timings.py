@@ -27,9 +27,14 @@ def read_timings(file: str) -> dict[int, list[float]]:
 
 def _from_run(folder: Path) -> dict[int, list[float]]:
     table: dict[int, list[float]] = defaultdict(list)
+    end = 0.0
     for entry in Record(folder).trace():
+        end = max(end, entry.released)
         if entry.calls:
             table[entry.machine] += [(entry.finished - entry.started) / entry.calls] * entry.calls
+        elif entry.outcome == "abandoned" and entry.nodes and entry.machine not in table:
+            # A straggler that never came back took at least this long.
+            table[entry.machine] = [max(end - entry.granted, 0) / entry.nodes]
     return table
 
 

@@ -18,7 +18,7 @@ SLOW = ["slow:machine=0,ms=100000", "slow:machine=1,ms=1000", "slow:machine=2,ms
 def test_each_method_equals_a_plain_loop_over_the_arrivals(algorithm, tmp_path):
     result = run(shards(), algorithm, Async(3), 60, inject=UNEVEN, out=tmp_path / "run")
     points, batch, dropped, stalest = [START], [], 0, 0
-    for entry in Record(result.folder).trace():
+    for entry in list(Record(result.folder).trace())[:60]:  # the rest were abandoned
         g, s = gradient(entry.machine, points[entry.version]), len(points) - 1 - entry.version
         stalest = max(stalest, s)
         if isinstance(algorithm, DelayAdaptiveSGD):

@@ -50,7 +50,7 @@ def test_pauses():
         ("delay:tau=5", ["slow:ms=10"], {}, 2 * 10),
         ("layer:machines=4", ["slow:ms=10", "link:ms=2,mbit=32"], {}, 10 * (10 + 2 * (2 + 1))),
         ("layer:machines=4", [f"{IDEAL},mbit=32"], {}, 10 * (4 + 1)),  # the last task leaves after 4 ms
-        ("async:machines=4", [f"{IDEAL},coordinator_ms=3"], {}, 10 * 3),
+        ("async:machines=4", [f"{IDEAL},coordinator_ms=3"], {}, (13 + 10) * 1.5),  # 13 grants, 10 releases
         ("path", ["slow:ms=10", "crash:step=4"], {}, 10 * 10 + 50),
     ],
 )
@@ -123,3 +123,9 @@ def test_doubtful_timings_are_refused_with_their_line(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(lagrad.BadInput, match=message):
         simulate("layer:machines=2", f"timings:file={tmp_path / 't.csv'}")
+
+
+def test_a_straggler_that_never_came_back_is_slow_in_the_timings_of_its_run(tmp_path):
+    simulate("async:machines=2", "slow:ms=10", "slow:machine=1,ms=60000", out=tmp_path)
+    again = simulate("layer:machines=2", f"timings:file={tmp_path}", steps=3)
+    assert again.summary["seconds"] == pytest.approx(3 * 0.1)

@@ -169,7 +169,8 @@ def stamps_of(result: "lagrad.Result") -> list[float]:
     if result.folder is None:
         steps, seconds = result.summary["steps"], result.summary["seconds"]
         return [seconds * step / steps for step in range(steps)]
-    return sorted({entry.step: entry.released for entry in lagrad.Record(result.folder).trace()}.values())
+    released = (entry for entry in lagrad.Record(result.folder).trace() if entry.order is not None)
+    return sorted({entry.step: entry.released for entry in released}.values())
 
 
 def release_times(*pieces: Any, **options: Any) -> list[float]:
