@@ -1,6 +1,7 @@
 """The coordinator's socket, and who is at the other end: joining, refusal and loss."""
 
 import itertools
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ import zmq
 
 from lagrad.errors import BadInput, RunFailed
 from lagrad.runtime.addresses import bindable
+from lagrad.runtime.clocks import ClockOffset
 from lagrad.runtime.identity import difference
 from lagrad.runtime.lanes import Lane
 from lagrad.runtime.messages import (
+    ClockProbe,
     Description,
     Evict,
     Finish,
@@ -31,7 +34,8 @@ from lagrad.workers.pool import Pool
 from lagrad.workers.task import Report, Tensors
 
 PING_SECONDS = 0.5
-FAREWELL_SECONDS = 600  # for the result to cross a slow link
+PROBE_SECONDS = 2  # between two readings of a worker's clock
+LAST_WORDS_SECONDS = 5  # for the news of a failure to reach the other hosts
 
 
 class Crew(Protocol):
@@ -53,7 +57,8 @@ class Peer:
     hello: Hello
     number: int
     machines: frozenset[int] | None
-    clock_offset: float  # added to its times, gives ours
+    clock: ClockOffset | None  # None where it reads the same clock as we do
+    next_probe: float = math.inf  # of its clock; never while one is unanswered
     lane: Lane | None = None
     cause: str | None = None  # why it was lost
     joined: float = field(default_factory=time.monotonic)
@@ -63,9 +68,17 @@ class Peer:
         self.name = f"worker {self.number} (pid {self.hello.pid} on {self.hello.hostname})"
 
     def arrival(self, report: Report, tensors: Tensors, now: float) -> Arrival:
-        """No report arrives before it was finished, which bounds how far the two clocks are apart."""
-        self.clock_offset = min(self.clock_offset, now - report.finished)
-        return Arrival(report, tensors, self.number, report.finished + self.clock_offset)
+        """The report, with its time of finishing on our clock."""
+        if self.clock is None:
+            return Arrival(report, tensors, self.number, report.finished)
+        self.clock.inward(report.finished, now)
+        return Arrival(report, tensors, self.number, report.finished + self.clock.seconds)
+
+    def probe_returned(self, probe: ClockProbe, now: float) -> None:
+        if self.clock:
+            self.clock.outward(probe.sent, probe.answered)
+            self.clock.inward(probe.answered, now)
+            self.next_probe = now + PROBE_SECONDS
 
 
 class Hub:
@@ -97,13 +110,16 @@ class Hub:
         raw = self._socket.raw
         if keys:
             keys.guard(raw)
-        raw.ipv6 = "[" in endpoint
+        self._socket.watchdog.cover(endpoint)
         try:
-            raw.bind(bindable(endpoint))
+            resolved = bindable(endpoint)
+            raw.ipv6 = "[" in resolved or "*" in resolved  # with it, * stands for both families
+            raw.bind(resolved)
         except (zmq.ZMQError, OSError) as error:
             cause = str(error.strerror).partition(" (addr=")[0]
             raise BadInput(f"cannot listen on {endpoint}: {cause}") from None
-        return raw.get_string(zmq.LAST_ENDPOINT)
+        bound = raw.get_string(zmq.LAST_ENDPOINT)
+        return bound.replace("[::]", "0.0.0.0") if "*" in resolved else bound  # not every host can dial IPv6
 
     def send(self, peer: Peer, message: Message, tensors: Tensors) -> None:
         """A worker that cannot be reached shows up in `changes`."""
@@ -124,6 +140,10 @@ class Hub:
             else:
                 self._tell(frames[0], Refusal("its message cannot be read: is its lagrad version another?"))
             return None
+        if type(message) is ClockProbe:
+            if peer:
+                peer.probe_returned(message, time.monotonic())
+            return None
         if peer:
             return (peer, message, tensors) if peer.hello.is_worker else None
         if isinstance(message, Hello):
@@ -140,8 +160,11 @@ class Hub:
         if now >= self._next_ping:
             self._next_ping = now + PING_SECONDS
             for peer in list(self._peers.values()):
-                if not peer.cause and not self._tell(peer.address, Ping()):
+                if not peer.cause and not self._ping(peer, probe=now >= peer.next_probe):
                     self._drop_unreachable(peer)
+        self._socket.watchdog.close_silent()
+        if zmq.EVENT_DISCONNECTED in self._socket.watchdog.events():
+            self._next_ping = now  # the next check finds out whose connection it was
 
     def drop(self, peer: Peer, cause: str) -> None:
         """Give up on a peer for good, and have its process replaced in case it is only frozen."""
@@ -171,13 +194,15 @@ class Hub:
                 self.send(peer, Finish(None, finish.error), {})
             else:
                 self.send(peer, finish, tensors)
-        hosts = [peer.address for peer in self._peers.values() if not peer.hello.is_worker]
-        deadline = time.monotonic() + (5 if finish.error else FAREWELL_SECONDS)
+        # A result takes as long as its link needs. Only silence ends that wait.
+        deadline = time.monotonic() + (LAST_WORDS_SECONDS if finish.error else math.inf)
         try:
-            while (
-                hosts := [host for host in hosts if self._tell(host, Ping())]
-            ) and time.monotonic() < deadline:
+            while time.monotonic() < deadline and (
+                not all(peer.hello.is_worker for peer in self._peers.values())
+                or (not finish.error and self._socket.watchdog.has_undelivered())
+            ):
                 self._socket.receive(0.01)
+                self.check(time.monotonic())
         finally:
             self._socket.close(linger_seconds=0.2)
 
@@ -195,9 +220,9 @@ class Hub:
         except OSError as error:
             self._tell(address, Refusal(f"its pipes cannot be opened: {error}"))
             return
-        offset = 0.0 if channel.shares else time.monotonic() - hello.clock
+        clock = None if channel.shares else ClockOffset(hello.clock, time.monotonic())
         machines = None if hello.machines is None else frozenset(hello.machines)
-        peer = Peer(address, channel, hello, self._seat(hello) if hello.is_worker else -1, machines, offset)
+        peer = Peer(address, channel, hello, self._seat(hello) if hello.is_worker else -1, machines, clock)
         self._peers[address] = peer
         if hello.is_worker:
             self.workers[peer.number] = peer
@@ -206,6 +231,8 @@ class Hub:
                 "joined", worker=peer.number, pid=hello.pid, host=hello.hostname, shared_memory=channel.shares
             )
         self.send(peer, Welcome(peer.number, channel.offer() if channel.shares else None), {})
+        if clock and hello.is_worker:
+            self._ping(peer, probe=True)  # ahead of its first task, while its link is clear
         if lane and peer.cause:
             lane.close()
         elif lane:  # only now: the welcome tells the worker to listen there
@@ -234,6 +261,11 @@ class Hub:
             time.sleep(0.02)  # its exit status, a better cause, is a moment behind the broken connection
             self._bury()
         self.drop(peer, "its connection closed or fell silent")
+
+    def _ping(self, peer: Peer, probe: bool) -> bool:
+        if probe:
+            peer.next_probe = math.inf
+        return self._tell(peer.address, ClockProbe(time.monotonic()) if probe else Ping())
 
     def _tell(self, address: bytes, message: Message) -> bool:
         return self._send(address, Channel(self.pool).pack(message, {}))

@@ -92,6 +92,13 @@ class Finish(msgspec.Struct, array_like=True, tag=13):
     error: str | None = None
 
 
+class ClockProbe(msgspec.Struct, array_like=True, tag=20):
+    """Goes to a worker and straight back, with the time on each one's clock."""
+
+    sent: Amount
+    answered: Amount = 0.0
+
+
 class Wish(msgspec.Struct, array_like=True, tag=30):
     """From a worker that runs the user's own loop, and so decides for itself when it has done."""
 
@@ -114,5 +121,6 @@ Message = (
     | Ping
     | Evict
     | Finish
+    | ClockProbe
     | Wish
 )

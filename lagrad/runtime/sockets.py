@@ -9,6 +9,7 @@ from typing import Any
 import zmq
 
 from lagrad.runtime.lanes import Lane
+from lagrad.runtime.liveness import Watchdog
 from lagrad.runtime.waiting import Waiter
 from lagrad.runtime.wire import HEADER_BYTES, Frames
 
@@ -27,9 +28,7 @@ class Socket:
         # The protocol bounds what is in flight. A full queue would block, or with heartbeats abort.
         raw.sndhwm = raw.rcvhwm = 0
         raw.maxmsgsize = HEADER_BYTES + 1024
-        # libzmq's own thread answers these while Python is busy, and stops when the process is frozen.
-        raw.heartbeat_ivl = max(int(liveness_seconds * 250), 1)
-        raw.heartbeat_timeout = max(int(liveness_seconds * 750), 1)
+        self.watchdog = Watchdog(raw, liveness_seconds)
         self._signal = int(raw.getsockopt(zmq.FD))
         self._stirred = True  # the signal fires only on a change, and any use of the socket may swallow it
         self._poll = select.poll()
@@ -99,5 +98,6 @@ class Socket:
             self.receive(0.001)
         for lane, _ in self._lanes.values():
             lane.close()
+        self.watchdog.close()
         self.raw.close(linger=int(linger_seconds * 1e3))
         self.context.term()

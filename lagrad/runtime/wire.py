@@ -17,7 +17,7 @@ from lagrad.runtime.storage import bytes_of
 from lagrad.workers.pool import Mapping, Pool, lease
 from lagrad.workers.task import Count, Tensors
 
-FRAME_BYTES = 1 << 20  # small frames are faster, and only a whole one shows that a slow link is alive
+FRAME_BYTES = 1 << 20  # small frames are faster: one is encrypted while the last is on its way
 HEADER_BYTES = 16 << 20
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

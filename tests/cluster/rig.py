@@ -165,6 +165,13 @@ class Rig:
             popen.wait()
 
 
+def traffic(host):
+    """The bytes that the host's link has brought "down" to it, and taken "up" from it."""
+    table = Path(f"/proc/{host._holder}/net/dev").read_text()
+    counts = table.partition(f"{hosts.INTERFACE}:")[2].split()
+    return {"down": int(counts[0]), "up": int(counts[8])}
+
+
 def flags(problem, algo, schedule, steps, *more):
     """The words of `lagrad run` for one of problems.py, with the run's folder where a rig looks for it."""
     pieces = ["--problem", f"{PROBLEMS}:{problem}", "--algo", algo, "--schedule", schedule]
