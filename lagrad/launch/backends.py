@@ -15,10 +15,11 @@ from lagrad.launch.hosting import (
     contact_of,
     new_crew,
     patience_of,
+    reserve_descriptors,
     shared_machines,
     start_workers,
 )
-from lagrad.launch.process_state import allow_descriptors, usable_cores
+from lagrad.launch.process_state import usable_cores
 from lagrad.launch.torchrun import Ranks
 from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.runtime.dispatch import Dispatch
@@ -59,7 +60,7 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
     options, ranks = launch.options, Ranks.here()
     size, machines = _local_share(launch, ranks)
     keys = Keys.load() if options.listen or (ranks and ranks.size > 1) else None
-    allow_descriptors(8 * launch.workers)
+    reserve_descriptors(max(launch.workers, size), size * (ranks.local_size if ranks else 1))
     with ExitStack() as stack:
         crew = stack.enter_context(closing(new_crew(launch, size))) if size else None
         identity = launch.host_identity if keys else {}
@@ -118,8 +119,7 @@ def listen(launch: Launch, hub: Hub, keys: Keys, ranks: Ranks | None, journal: J
         journal.event("listening", address=endpoint.removeprefix("tcp://"))
         logger.info("lagrad: listening at %s", endpoint.removeprefix("tcp://"))
         return lambda: None
-    everywhere = "[::]" if ":" in ranks.master else "*"
-    endpoint = hub.bind(f"tcp://{ranks.master if ranks.one_host else everywhere}:0", keys)
+    endpoint = hub.bind(f"tcp://{ranks.master if ranks.one_host else '*'}:0", keys)
     store, _ = ranks.meet(endpoint.rpartition(":")[2], launch.options.wait_timeout)
 
     def check_ranks() -> None:

@@ -51,13 +51,13 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     launcher, requests = os.getppid(), socket.socket(fileno=descriptor)
     importlib.import_module("lagrad.launch.hosting")
-    while (ready := select.select([requests], [], [], 0.5)[0]) or os.getppid() == launcher:
+    while (ready := _readable(descriptor)) or os.getppid() == launcher:
+        _continue_stopped_children(os.WNOHANG)
         if not ready:
             continue
         request, descriptors, _, _ = socket.recv_fds(requests, REQUEST_BYTES, 3)
         if not descriptors:
-            with suppress(ChildProcessError):
-                os.wait()  # with SIGCHLD ignored, returns when all are gone
+            _continue_stopped_children(0)
             break
         directory, modules = pickle.loads(request)
         for module in modules:
@@ -68,6 +68,22 @@ def main(descriptor: int) -> None:
         for passed in descriptors:
             os.close(passed)
     os._exit(0)  # tearing torch down takes a third of a second
+
+
+def _continue_stopped_children(flags: int) -> None:
+    """Continue nurseries that a signal has stopped. Without WNOHANG, go on until all have ended."""
+    with suppress(ChildProcessError):
+        while pid := os.waitpid(-1, os.WUNTRACED | flags)[0]:  # with SIGCHLD ignored, only stops are reported
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def _readable(*descriptors: int) -> list[int]:
+    """Waits half a second at most. `select` would refuse descriptors from 1,024 on."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(500)]
 
 
 class Nursery:
@@ -135,7 +151,7 @@ class Nursery:
 
     def _watch(self) -> None:
         while os.getppid() == self._server:
-            ready = select.select([self._control.fileno(), self._woken], [], [], 0.5)[0]
+            ready = _readable(self._control.fileno(), self._woken)
             if self._control.fileno() in ready and (doomed := self._control.recv()) in self._places:
                 os.kill(doomed, signal.SIGKILL)
             if self._woken in ready:

@@ -1,5 +1,7 @@
 """A host's share of a run on the process back end: its workers, and a follower's wait for the result."""
 
+import os
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -13,7 +15,7 @@ from lagrad.errors import BadInput, Interrupted, RunFailed
 from lagrad.launch.checked import Launch
 from lagrad.launch.crew import Crew, warm
 from lagrad.launch.options import Options
-from lagrad.launch.process_state import TorchFlags, signals_to
+from lagrad.launch.process_state import TorchFlags, allow_descriptors, signals_to
 from lagrad.launch.torchrun import Ranks
 from lagrad.records import FORMAT, Settings
 from lagrad.runtime.addresses import tcp_endpoint
@@ -32,6 +34,9 @@ from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors
 from lagrad.workers.tree import Packed
 
+RUN_DESCRIPTORS = 24  # of the coordinator's sockets, pool and folder
+WORKER_DESCRIPTORS = 7  # a socket, two pipes, and the file and maps of a worker's shared memory
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -49,7 +54,24 @@ class Workers:
         return serve(self.plan, self.contact, self.devices[place], seat)
 
 
+def reserve_descriptors(workers: int, sharing: int = 0) -> None:
+    """Raise the limit on open files, or refuse the run: libzmq aborts or spins when it meets the limit.
+
+    Each of the `workers` takes a socket, and the `sharing` ones among them take shared memory too.
+    """
+    taken = len(os.listdir("/dev/fd")) + RUN_DESCRIPTORS
+    allow_descriptors(taken + 2 * WORKER_DESCRIPTORS * workers)
+    needed = taken + workers + (WORKER_DESCRIPTORS - 1) * sharing
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        raise BadInput(
+            f"this run needs {needed} open files, and the limit is {limit}: "
+            "raise it with `ulimit -n`, or use fewer workers"
+        )
+
+
 def new_crew(launch: Launch, size: int) -> Crew:
+    if launch.collective:
+        reserve_descriptors(size)
     algorithm = launch.plan.algorithm
     optimises = isinstance(algorithm, LocalMethod) and getattr(algorithm, "optimizer", None)
     return Crew(size, ["torch._dynamo"] if optimises else [])  # torch.optim imports it, in over a second

@@ -2,9 +2,13 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+import time
+from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +16,8 @@ import torch
 
 import lagrad
 from lagrad import problems
+from lagrad.launch import crew
+from tests.cluster.rig import Rig
 from tests.support import LAGRAD, events, is_gone, shell, wait_for
 
 SCRIPT = """
@@ -120,3 +126,113 @@ def test_a_data_set_in_memory_is_shared_by_the_workers(tmp_path):
     )
     assert len(own) == 3
     assert max(own) < 50e6
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with closing(Rig(tmp_path)) as rig:
+        yield rig
+        assert not rig.leftovers(10)
+
+
+RUN = "spectrum:noise=1", "delayed-sgd:lr=0.1", "delay:tau=2"
+
+
+def digest(**options):
+    return lagrad.run(*RUN, steps=40, **options).summary["digest"]
+
+
+def odd_import_path():
+    class Folder(str):
+        def __repr__(self):
+            return f"Folder({str(self)!r})"
+
+    sys.path += [Path.cwd(), Folder("elsewhere")]
+
+
+def many_open_files():
+    """So many that the usual way to size the limit, by the number of workers, leaves none."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1110, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    while os.open(os.devnull, os.O_RDONLY) < 1100:
+        pass
+
+
+def only_weights_may_be_loaded():
+    os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+
+
+@pytest.mark.parametrize("prepare", [odd_import_path, many_open_files, only_weights_may_be_loaded])
+def test_workers_start_from_a_process_in_an_unusual_state(rig, prepare):
+    launcher = rig.python(lambda: (prepare(), print(digest(workers=2))))
+    assert launcher.ends().out.strip() == digest(backend="inline")
+
+
+def command_after(rig, prepare, *more):
+    def launch():
+        prepare()
+        pieces = "--problem", "digits", "--algo", "minibatch-sgd", "--schedule", "layer:machines=60"
+        sys.exit(lagrad.launch.cli.invoke(["run", *pieces, "--steps", "1", *more]))
+
+    return rig.python(launch)
+
+
+@pytest.mark.parametrize(("backend", "workers"), [("process", 12), ("gloo", 60)])
+def test_too_low_a_limit_on_open_files_is_refused_in_one_line(rig, backend, workers):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    [line] = (
+        command_after(rig, limit, f"--workers={workers}", f"--backend={backend}").ends(2).err.splitlines()
+    )
+    assert "the limit is 64: raise it with `ulimit -n`" in line
+    command_after(rig, limit, "--workers=2", f"--backend={backend}").ends()
+
+
+@pytest.mark.parametrize("room", ["size=64k", "nr_inodes=3"])
+def test_a_full_temporary_directory_is_refused_in_one_line(rig, room):
+    rig.hosts(1)  # the mount below is then seen only on the rig's own host
+
+    def fill():
+        subprocess.run(["mount", "-t", "tmpfs", "-o", room, "none", os.environ["TMPDIR"]], check=True)
+
+    [line] = command_after(rig, fill, "--workers=1").ends(2).err.splitlines()
+    assert line.endswith("No space left on device; free some space, or set TMPDIR to another place")
+
+
+def freeze_ancestors(worker, which):
+    nursery, server = psutil.Process(worker).parents()[:2]
+    for process in {"nursery": [nursery], "server": [server], "both": [server, nursery]}[which]:
+        process.suspend()
+
+
+@pytest.mark.parametrize("which", ["nursery", "server", "both"])
+def test_a_run_replaces_its_worker_and_ends_although_the_workers_parents_were_frozen(rig, which):
+    def freeze(row):
+        if row["step"] == 0:
+            freeze_ancestors(worker := rig.events("joined")[0]["pid"], which)
+            os.kill(worker, signal.SIGKILL)
+
+    launcher = rig.python(lambda: print(digest(workers=1, eval_every=10, callback=freeze, out=rig.out)))
+    assert launcher.ends(seconds=60).out.strip() == digest(backend="inline")
+    assert len(rig.events("joined")) == 2
+
+
+def test_a_nursery_that_is_stuck_for_good_is_killed(rig):
+    class Stuck:
+        def __reduce__(self):
+            return time.sleep, (1000,)
+
+    def launch():
+        crew.EXIT_SECONDS = 1
+        with closing(crew.Crew(1)) as workers:
+            workers.start(Stuck(), restart=False)
+            wait_for(lambda: workers.deaths() or workers._nursery)
+
+    rig.python(launch).ends(seconds=60)
+
+
+def test_a_frozen_nursery_does_not_outlive_a_killed_launcher(rig):
+    launcher = rig.python(lambda: digest(workers=1, inject="slow:ms=100000", out=rig.out))
+    freeze_ancestors(rig.sees("joined")[0]["pid"], "nursery")
+    launcher.popen.kill()
+    assert not rig.leftovers()

@@ -1,6 +1,6 @@
 """The coordinator, as a thread of rank 0. It sets no thread count, seed or signal handler."""
 
-import tempfile
+import shutil
 import threading
 import time
 from contextlib import ExitStack, closing
@@ -10,6 +10,8 @@ from lagrad.launch import backends, origins
 from lagrad.launch.attach.roster import Roster
 from lagrad.launch.attach.rounds import Rounds
 from lagrad.launch.checked import Launch
+from lagrad.launch.crew import private_directory
+from lagrad.launch.hosting import reserve_descriptors
 from lagrad.launch.run import finish
 from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
@@ -33,15 +35,16 @@ class Lead(threading.Thread):
         self._began = time.monotonic()
         self._journal, options = Journal(), launch.options
         self._keys = Keys.load() if launch.workers > 1 else None
+        reserve_descriptors(launch.workers, 1)
         with ExitStack() as stack:
             if options.out is None:
                 self._origin = origins.fresh(launch)
             else:
                 self._journal, self._origin = origins.open_folder(launch, Path(options.out), None)
             stack.enter_context(closing(self._journal))
-            # Not TMPDIR, which may be too long for the name of a socket.
             self._directory = stack.enter_context(ExitStack())
-            private = self._directory.enter_context(tempfile.TemporaryDirectory(prefix="lagrad-", dir="/tmp"))
+            private = private_directory()
+            self._directory.callback(shutil.rmtree, private, ignore_errors=True)
             self._hub = Hub(Pool(), launch.host_identity, options.liveness_timeout, self._journal.event)
             self.endpoint = self._hub.bind(f"ipc://{private}/hub")
             self._stack = stack.pop_all()
