@@ -22,20 +22,32 @@ from pathlib import Path
 import torch
 
 import lagrad
+from lagrad import algos
 from lagrad.analysis.audit import audit
 from lagrad.launch.bench import hosts
-from tests.algos.table import CASES
-from tests.cluster.rig import Rig
-from tests.support import is_gone, wait_for
+from lagrad.schedulers import Async, Delay, Intermittent, Layer
+from tests.algos.table import CASES, Case
+from tests.cluster.rig import Rig, traffic
+from tests.support import is_gone, noisy, wait_for
 
 RUN_SECONDS = 1.5  # of injected delay along the longest chain
 LIVENESS_SECONDS = 0.6
 FAULTS = ("kill", "freeze", "cut", "coordinator")
 
+# Some runs send points of 3 MB, more than the kernel buffers, over links that need a quarter of a second.
+SLOW_SHARE, SLOW_MBIT, SLOW_LIVENESS_SECONDS = 0.15, 100, 1
+large = functools.partial(noisy, 750_000)
+LARGE_CASES = [
+    Case("large delay", large, algos.DelayedSGD(lr=0.05), Delay(3), 15),
+    Case("large async", large, algos.DelayedSGD(lr=0.05), Async(3), 24),
+    Case("large layer", large, algos.MinibatchSGD(lr=0.05), Layer(3), 5),
+    Case("large with state", large, algos.Scaffold(lr=0.05), Intermittent(3, k=2), 3),
+]
+
 
 @functools.cache
 def undisturbed(index):
-    case = CASES[index]
+    case = [*CASES, *LARGE_CASES][index]
     return lagrad.run(
         case.problem(), case.algorithm, case.scheduler, steps=case.steps, backend="inline"
     ).summary
@@ -44,15 +56,20 @@ def undisturbed(index):
 class Trial:
     def __init__(self, rig, seed, number):
         self.rig, self.rng = rig, random.Random(f"{seed}/{number}")
-        self.case, self.expected = CASES[number % len(CASES)], undisturbed(number % len(CASES))
+        slow = hosts.available() and self.rng.random() < SLOW_SHARE
+        index = len(CASES) + self.rng.randrange(len(LARGE_CASES)) if slow else number % len(CASES)
+        self.case, self.expected = [*CASES, *LARGE_CASES][index], undisturbed(index)
         self.fired = Counter()
-        self.hosts = rig.hosts(3) if hosts.available() and self.rng.random() < 0.6 else [None]
+        several = slow or (hosts.available() and self.rng.random() < 0.6)
+        self.hosts = rig.hosts(3, SLOW_MBIT if slow else None) if several else [None]
         possible = [fault for fault in FAULTS if fault != "cut" or self.hosts[0]]
         self.faults = self.rng.choices(possible, k=self.rng.randint(2, 4))
+        if slow:
+            self.faults[:2] = ["cut_in_transfer", self.rng.choice(["cut_in_transfer", *FAULTS])]
         self.options = {
             "steps": self.case.steps,
             "inject": f"exponential:ms={1e3 * RUN_SECONDS / self.expected['depth']}",
-            "liveness_timeout": LIVENESS_SECONDS,
+            "liveness_timeout": SLOW_LIVENESS_SECONDS if slow else LIVENESS_SECONDS,
         }
 
     def run(self):
@@ -111,9 +128,29 @@ class Trial:
     def _cut(self):
         host, before = self.rng.choice(self.hosts), len(self.rig.events("lost"))
         host.cut()
-        time.sleep(self.rng.uniform(0.5, 3) * LIVENESS_SECONDS)  # the short ones go unnoticed
+        time.sleep(self.rng.uniform(0.5, 3) * self.options["liveness_timeout"])  # the short ones go unnoticed
         noticed = len(self.rig.events("lost")) > before
         self.fired["unnoticed cuts"] += not noticed
+        host.mend()
+        return noticed
+
+    def _cut_in_transfer(self):
+        """The link stays down until the coordinator has noticed, so one that hangs fails the run."""
+        host, direction = self.rng.choice(self.hosts[1:]), self.rng.choice(["down", "up"])
+        counts = [traffic(host)[direction]]
+
+        def is_busy():
+            counts.append(traffic(host)[direction])
+            return counts[-1] - counts[-2] > 50_000
+
+        wait_for(lambda: self._ended() or is_busy(), 60)
+        if self._ended():
+            return False
+        before = len(self.rig.events("lost"))
+        host.cut()
+        noticed = self._until(
+            lambda: any(f"on {host.name})" in lost["message"] for lost in self.rig.events("lost")[before:])
+        )
         host.mend()
         return noticed
 
@@ -167,7 +204,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=3, help="runs at once")
     given, total = parser.parse_args(), Counter()
     torch.set_num_threads(1)
-    for index in range(min(given.count, len(CASES))):
+    for index in range(len(CASES) + len(LARGE_CASES)):
         undisturbed(index)
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork")) as pool:
         for future in [pool.submit(trial, given.seed, number) for number in range(given.count)]:
