@@ -32,12 +32,12 @@ def descend(dim, steps=1, **where):
     print(json.dumps(lagrad.run(f"echo:dim={dim}", "delayed-sgd:lr=0.5", "path", **options).summary))
 
 
-def own_loop(dim, **where):
+def own_loop(dim, steps=2, liveness=LIVENESS, **where):
     model = torch.nn.Linear(dim, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     rounds = "intermittent:machines=2,k=1"
-    with lagrad.attach(model, optimizer, "local-sgd", rounds, liveness_timeout=LIVENESS, **where) as job:
-        for _ in range(2):
+    with lagrad.attach(model, optimizer, "local-sgd", rounds, liveness_timeout=liveness, **where) as job:
+        for _ in range(steps):
             model.weight.grad = torch.full_like(model.weight, 1 + where.get("rank", 0))
             optimizer.step()
     print(json.dumps(job.summary))
@@ -204,12 +204,13 @@ def test_the_trace_shows_both_transfers_of_a_host_whose_clock_is_another_and_tha
     def follow():
         monotonic = time.monotonic
         time.monotonic = lambda: monotonic() + 1000
-        descend(250_000, connect=ADDRESS, liveness_timeout=20)
+        own_loop(250_000, steps=1, liveness=20, connect=ADDRESS, rank=1)
 
     follower = rig.python(follow, host=b)
-    rig.python(partial(descend, 250_000, listen="5555", out=rig.out, liveness_timeout=20), host=a).ends()
+    time.sleep(2)
+    rig.python(partial(own_loop, 250_000, steps=1, liveness=20, listen="5555", out=rig.out), host=a).ends()
     follower.ends()
-    [entry] = lagrad.Record(rig.out).trace()
+    [entry] = [entry for entry in lagrad.Record(rig.out).trace() if entry.machine == 1 and entry.calls]
     assert entry.started - entry.granted > 0.7
     assert entry.arrived - entry.finished > 0.7
 
