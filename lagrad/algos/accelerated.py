@@ -8,13 +8,16 @@ from torch import Tensor
 
 from lagrad.algos import step_sizes
 from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, successor
+from lagrad.algos.precision import narrow, wide
 from lagrad.errors import BadInput, check_count, check_number
 from lagrad.problems.base import Constants
 from lagrad.schedulers import Delay, Intermittent, Layer, Path, Scheduler, Slot
 
 
 def aim(w: Tensor, x: Tensor, y: Tensor, t: int) -> Tensor:
-    """Write the query point of stage t into `w`."""
+    """Write the query point of stage t into `w`, which may be narrower than `x` and `y`."""
+    if w.dtype != x.dtype:
+        return w.copy_(x.lerp(y, 2 / (t + 1)))
     return torch.lerp(x, y, 2 / (t + 1), out=w)
 
 
@@ -80,7 +83,11 @@ class AcceleratedSGD(Algorithm):
     def tell(self, state: State, result: Result) -> Verdict:
         assert self.gamma is not None
         t, chain = result.slot.step // state.period + 1, result.slot.step % state.period // state.batch
-        x, y = state.others[chain - 1] if chain else state.x, state.y[chain]
+        if chain:
+            x = state.others[chain - 1] = wide(state.others[chain - 1])
+        else:
+            x = state.x = wide(state.x)
+        y = state.y[chain] = wide(state.y[chain])
         y.add_(result.grad, alpha=-t * self.gamma / state.batch)
         state.collected[chain] += 1
         if state.collected[chain] % state.batch:
@@ -90,8 +97,8 @@ class AcceleratedSGD(Algorithm):
         return None
 
     def output(self, state: State) -> Tensor:
-        x: Tensor = sum(state.others, state.x) / len(state.y) if state.others else state.x
-        return x
+        x = sum(state.others, wide(state.x)) / len(state.y) if state.others else state.x
+        return narrow(x, state.w[0])
 
     def _timing(self, setting: Setting) -> tuple[int, int]:
         """The steps that a stage collects, and the steps from its start to the start of the next."""
@@ -143,10 +150,10 @@ class SmoothedSGD(AcceleratedSGD):
     def work(self, oracle: Oracle, task: Task) -> Result:
         if self.beta is None:
             return super().work(oracle, task)
-        total = oracle.prox(task.x, self.beta)
+        total = wide(oracle.prox(task.x, self.beta))
         for _ in range(task.slot.k - 1):
             total.add_(oracle.prox(task.x, self.beta))
-        return Result(grad=total.div_(-task.slot.k).add_(task.x).mul_(self.beta))
+        return Result(grad=narrow(total.div_(-task.slot.k).add_(task.x).mul_(self.beta), task.x))
 
     def _objective(self, setting: Setting, stages: int | None) -> tuple[Self, Constants]:
         c = setting.constants

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from lagrad.algos.base import Result, Setting, State, Verdict
+from lagrad.algos.precision import wide
 from lagrad.algos.sgd import DelayedSGD
 from lagrad.errors import check_count
 
@@ -47,7 +48,7 @@ class RennalaSGD(DelayedSGD):
     def tell(self, state: State, result: Result) -> Verdict:
         if result.staleness:
             return "dropped"
-        state.total = state.total.add_(result.grad) if state.count else result.grad
+        state.total = wide(state.total).add_(result.grad) if state.count else wide(result.grad)
         state.count += 1
         if state.count != self.batch:
             return "held"

@@ -7,8 +7,19 @@ import torch
 from torch import Tensor
 
 from lagrad.algos import auxiliary_theory as theory
-from lagrad.algos.base import Oracle, Result, Setting, State, Task, Verdict, mean_gradient
+from lagrad.algos.base import (
+    Oracle,
+    Result,
+    Setting,
+    State,
+    Task,
+    Verdict,
+    accumulate,
+    for_tasks,
+    mean_gradient,
+)
 from lagrad.algos.helped import Helped
+from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import check_count, check_number
 from lagrad.schedulers import Slot
 from lagrad.specs import name_of
@@ -26,6 +37,8 @@ class Momentum(Helped):
 
     a: float | None = None
     warmup: int | None = None
+
+    updates = frozenset({"delta"})  # the target's gradient is set against the helpers' whole ones
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,10 +73,10 @@ class AuxMOMV0(Momentum):
         state.m = torch.zeros_like(state.x)
 
     def ask(self, state: State, slot: Slot) -> Task | None:
-        return Task(x=state.x) if slot.oracle == "f" else Task(x=state.x, m=state.m)
+        return Task(x=state.x) if slot.oracle == "f" else Task(x=state.x, m=for_tasks(state, state.m))
 
     def tell_target(self, state: State, result: Result) -> Verdict:
-        state.m.lerp_(result.grad, 1.0 if self.warms(result.slot) else self.a)
+        state.m = wide(state.m).lerp_(wide(result.grad), 1.0 if self.warms(result.slot) else self.a)
         return "held"
 
     def begin(self, oracle: Oracle, task: Task) -> Tensor:
@@ -76,9 +89,11 @@ class AuxMOMV0(Momentum):
     def step(self, oracle: Oracle, y: Tensor, task: Task) -> None:
         assert self.lr is not None
         z = oracle.sample()
-        oracle.add_grad(y, y, -self.lr, z)
-        oracle.add_grad(y, task.x, self.lr, z)
-        oracle.setting.project(y.sub_(task.m, alpha=self.lr))
+        end = accumulate(oracle, wide(y), y, -self.lr, z)
+        accumulate(oracle, end, task.x, self.lr, z)
+        oracle.setting.project(end.sub_(task.m, alpha=self.lr))
+        if is_half(y):
+            y.copy_(end)
 
 
 @dataclass(frozen=True)
@@ -135,10 +150,11 @@ class AuxMOM(Momentum):
     def begin(self, oracle: Oracle, task: Task) -> Tensor:
         memory, correlated = oracle.memory, "correlated" in oracle.setting.offers
         if not hasattr(memory, "m"):
-            memory.m = task.grad0.clone() if self.warmup else torch.zeros_like(task.x)
+            memory.m = wide(task.grad0.clone() if self.warmup else torch.zeros_like(task.x))
             for i in range(warmup := self.warmup or 0):
-                oracle.add_grad(memory.m, task.x0, -1 / warmup, task.sample0 + i if correlated else None)
+                accumulate(oracle, memory.m, task.x0, -1 / warmup, task.sample0 + i if correlated else None)
         if not self.warms(task.slot):
+            memory.m = wide(memory.m)
             self.refresh(oracle, task, memory.m, task.sample if correlated else oracle.sample())
         return super().begin(oracle, task)
 
@@ -151,7 +167,7 @@ class AuxMOM(Momentum):
 
     def refresh(self, oracle: Oracle, task: Task, m: Tensor, z: int) -> None:
         assert self.a is not None
-        oracle.add_grad(m.lerp_(task.grad, self.a), task.x, -self.a, z)
+        accumulate(oracle, m.lerp_(wide(task.grad), self.a), task.x, -self.a, z)
 
 
 @dataclass(frozen=True)
@@ -186,8 +202,9 @@ class AuxMVR(AuxMOM):
         if not self.warms(task.slot):
             grad = vars(result).pop("grad")
             for place in range(task.places):
-                earlier = oracle.grad(getattr(task, f"x_prev{place}"), result.sample)
-                setattr(result, f"change{place}", torch.add(grad, earlier, alpha=self.a - 1, out=earlier))
+                earlier = wide(oracle.grad(getattr(task, f"x_prev{place}"), result.sample))
+                change = torch.add(grad, earlier, alpha=self.a - 1, out=earlier)
+                setattr(result, f"change{place}", narrow(change, grad))
         return result
 
     def tell_target(self, state: State, result: Result) -> Verdict:
@@ -206,5 +223,5 @@ class AuxMVR(AuxMOM):
     def refresh(self, oracle: Oracle, task: Task, m: Tensor, z: int) -> None:
         assert self.a is not None
         torch.add(task.change, m, alpha=1 - self.a, out=m)
-        oracle.add_grad(m, task.x, -1.0, z)
-        oracle.add_grad(m, task.x_prev, 1 - self.a, z)
+        accumulate(oracle, m, task.x, -1.0, z)
+        accumulate(oracle, m, task.x_prev, 1 - self.a, z)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lagrad.algos import step_sizes
 from lagrad.algos.base import Setting, State, Task
+from lagrad.algos.precision import narrow, wide
 from lagrad.algos.sgd import SGD
 from lagrad.schedulers import Async, Delay, Intermittent, Layer, Path, Slot
 
@@ -31,9 +32,8 @@ class AveragedSGD(SGD):
     def ask(self, state: State, slot: Slot) -> Task:
         if slot.step == state.points:  # the machines of a round share their point
             state.points += 1
-            state.mean.lerp_(state.x, 1 / state.points)
+            state.mean = wide(state.mean).lerp_(wide(state.x), 1 / state.points)
         return Task(x=state.x)
 
     def output(self, state: State) -> Tensor:
-        mean: Tensor = state.mean
-        return mean
+        return narrow(state.mean, state.x)

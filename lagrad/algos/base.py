@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Protocol, Self
 import torch
 from torch import Tensor
 
+from lagrad.algos.precision import narrow, wide
 from lagrad.problems.base import Constants, Parameter
 from lagrad.schedulers import Scheduler, Slot
 
@@ -25,7 +26,7 @@ class Setting:
     def project(self, x: Tensor) -> Tensor:
         """Project `x` in place on the problem's ball, if it has one."""
         radius = self.constants.B
-        if radius is not None and (norm := float(x.norm())) > radius:
+        if radius is not None and (norm := float(wide(x).norm())) > radius:
             x.mul_(radius / norm)
         return x
 
@@ -105,6 +106,12 @@ class Algorithm:
     needs: ClassVar[frozenset[str]] = frozenset()
     """What the problem must offer: "prox", "repeat", "helpers"."""
 
+    updates: ClassVar[frozenset[str]] = frozenset({"grad", "delta"})
+    """The tensors of its results that add up over time, so that compression may send a part of one later.
+
+    Any other tensor, such as a point, travels whole.
+    """
+
     def fitted(self, setting: Setting) -> Self:
         """These settings with those left out filled in. Raises `BadInput` if they do not suit `setting`.
 
@@ -146,12 +153,34 @@ def successor(state: State, tensor: Tensor, spare: Tensor | None = None) -> Tens
 
 def move(state: State, direction: Tensor, alpha: float = 1.0) -> None:
     """x = Proj(x + alpha * direction), using up `direction`."""
-    out = successor(state, state.x, direction)
+    out = successor(state, state.x, direction if direction.dtype == state.x.dtype else None)
     state.x = state.setting.project(torch.add(state.x, direction, alpha=alpha, out=out))
 
 
 def mean_gradient(oracle: Oracle, x: Tensor, calls: int) -> Tensor:
-    total = oracle.grad(x)
+    if calls == 1:
+        return oracle.grad(x)
+    total = wide(oracle.grad(x))
     for _ in range(calls - 1):
-        oracle.add_grad(total, x)
-    return total if calls == 1 else total.div_(calls)
+        accumulate(oracle, total, x)
+    return narrow(total.div_(calls), x)
+
+
+def accumulate(
+    oracle: Oracle, total: Tensor, x: Tensor, alpha: float = 1.0, sample: int | None = None
+) -> Tensor:
+    """Call `oracle.add_grad` for a `total` that may be wider than `x`."""
+    if total.dtype == x.dtype:
+        return oracle.add_grad(total, x, alpha, sample)
+    return total.add_(oracle.grad(x, sample), alpha=alpha)
+
+
+def for_tasks(state: State, tensor: Tensor) -> Tensor:
+    """A sum of the state in the dtype of `state.x`. Tasks share one rounded copy until the sum changes."""
+    if tensor.dtype == state.x.dtype:
+        return tensor
+    source, version, rounded = getattr(state, "_rounded", (None, 0, tensor))
+    if source is not tensor or version != tensor._version:
+        rounded = narrow(tensor, state.x)
+        state._rounded = tensor, tensor._version, rounded
+    return rounded

@@ -10,6 +10,7 @@ from torch import Tensor
 from lagrad.algos import step_sizes
 from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, move
 from lagrad.algos.optimizers import Descent, Optimizer, settle_optimizer
+from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import check_count, check_number
 from lagrad.schedulers import Async, Delay, Intermittent, Layer, Path
 
@@ -57,7 +58,11 @@ class LocalMethod(Algorithm):
     def corrected_step(self, oracle: Oracle, y: Tensor, correction: Tensor) -> None:
         """One local step against the gradient plus `correction`."""
         assert self.lr is not None
-        oracle.setting.project(oracle.add_grad(y, y, -self.lr).sub_(correction, alpha=self.lr))
+        if is_half(y):  # the two may nearly cancel, so `y` is rounded only after both
+            y.sub_(wide(oracle.grad(y)).add_(correction), alpha=self.lr)
+        else:
+            oracle.add_grad(y, y, -self.lr).sub_(correction, alpha=self.lr)
+        oracle.setting.project(y)
 
     def finish(self, oracle: Oracle, y: Tensor, task: Task) -> Result:
         """The result for the end point `y`, which it uses up."""
@@ -158,6 +163,7 @@ class DiLoCo(LocalSGD):
     def tell(self, state: State, result: Result) -> Verdict:
         if not hasattr(state, "velocity"):
             state.velocity = torch.zeros_like(state.x)
+        state.velocity, result.delta = wide(state.velocity), wide(result.delta)
         torch.add(result.delta, state.velocity, alpha=self.outer_momentum, out=state.velocity)
         result.delta.add_(state.velocity, alpha=self.outer_momentum)
         return super().tell(state, result)
@@ -170,7 +176,8 @@ class FedBuff(Averaging):
         x = x + outer_lr * mean over the buffer of (y - x_read) / sqrt(1 + staleness)
 
     `buffer` defaults to the number of machines, up to 10. Where the caller takes the steps, tasks
-    differ in size, and the mean is weighted by their samples.
+    differ in size, and the mean is weighted by their samples. The output includes a buffer that is not
+    full, at its share of a step.
     """
 
     spec_name = "fedbuff"
@@ -192,7 +199,10 @@ class FedBuff(Averaging):
         assert self.buffer is not None
         weight = result.weight if "steps" in state.setting.offers else 1.0
         share = weight * (1 + result.staleness) ** -0.5
-        state.total = state.total.add_(result.delta, alpha=share) if state.count else result.delta.mul_(share)
+        if state.count:
+            state.total = wide(state.total).add_(result.delta, alpha=share)
+        else:
+            state.total = wide(result.delta).mul_(share)
         state.weight += weight
         state.count = (state.count + 1) % self.buffer
         if state.count:
@@ -200,6 +210,13 @@ class FedBuff(Averaging):
         self.outer_step.descend(state, state.total, scale=-1 / state.weight)
         self.start(state)
         return None
+
+    def output(self, state: State) -> Tensor:
+        assert self.buffer is not None
+        if not state.count:
+            return super().output(state)
+        full_step = self.outer_step.foresee(state, state.total, scale=-1 / state.weight)
+        return narrow(wide(state.x).lerp(full_step, state.count / self.buffer), state.x)
 
 
 def overlaps(setting: Setting) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lagrad.algos import step_sizes
 from lagrad.algos.accelerated import aim, settle
-from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, accumulate
+from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import BadInput, check_number
 from lagrad.schedulers import Intermittent, Slot
 from lagrad.specs import name_of
@@ -52,20 +53,19 @@ class OneMachineSGD(Algorithm):
 
     def work(self, oracle: Oracle, task: Task) -> Result:
         assert self.lr is not None
-        x, mean = oracle.copy(task.x), oracle.copy(task.x)
+        x, mean = oracle.copy(task.x), wide(oracle.copy(task.x))
         for points in range(1, task.slot.k + 1):
-            mean.lerp_(x, 1 / points)
+            mean.lerp_(wide(x), 1 / points)
             oracle.setting.project(oracle.add_grad(x, x, -self.lr))
-        return Result(x=x, mean=mean)
+        return Result(x=x, mean=narrow(mean, x))
 
     def tell(self, state: State, result: Result) -> Verdict:
         state.x.copy_(result.x)
-        state.mean.lerp_(result.mean, 1 / (result.slot.step + 1))
+        state.mean = wide(state.mean).lerp_(wide(result.mean), 1 / (result.slot.step + 1))
         return None
 
     def output(self, state: State) -> Tensor:
-        mean: Tensor = state.mean
-        return mean
+        return narrow(state.mean, state.x)
 
 
 @dataclass(frozen=True)
@@ -92,14 +92,19 @@ class OneMachineAcceleratedSGD(Algorithm):
 
     def work(self, oracle: Oracle, task: Task) -> Result:
         assert self.gamma is not None
-        x, y, w = oracle.copy(task.x), oracle.copy(task.y), oracle.copy(task.x)
+        x, y, w = wide(oracle.copy(task.x)), wide(oracle.copy(task.y)), oracle.copy(task.x)
         done = task.slot.step * task.slot.k
         for t in range(done + 1, done + task.slot.k + 1):
-            oracle.add_grad(y, aim(w, x, y, t), -t * self.gamma)
+            accumulate(oracle, y, aim(w, x, y, t), -t * self.gamma)
             settle(x, y, t, oracle.setting)
+        if is_half(w):  # a round's moves may be too small to show in the rounded points
+            return Result(dx=narrow(x.sub_(task.x), w), dy=narrow(y.sub_(task.y), w))
         return Result(x=x, y=y)
 
     def tell(self, state: State, result: Result) -> Verdict:
+        if hasattr(result, "dx"):
+            exact_x, exact_y = state.exact = getattr(state, "exact", None) or (wide(state.x), wide(state.y))
+            result.x, result.y = exact_x.add_(result.dx), exact_y.add_(result.dy)
         state.x.copy_(result.x)
         state.y.copy_(result.y)
         return None

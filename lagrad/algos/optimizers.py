@@ -1,5 +1,6 @@
 """Any `torch.optim` optimiser as the step of an algorithm, with state that checkpoints can hold."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lagrad import specs
 from lagrad.algos.base import Algorithm, Setting, State, move
+from lagrad.algos.precision import is_half, wide
 from lagrad.errors import BadInput, check_choice, check_number, without_numpy
 from lagrad.problems.base import Parameter
 
@@ -114,12 +116,17 @@ class Optimizer:
         return _Running(self, miniature, torch.ones(len(layout)), lr, saved=None)
 
     def step(self, holder: State, setting: Setting, x: Tensor, grad: Tensor, lr: float) -> None:
-        """Step and project `x` in place, using up `grad`. The optimiser lives in `holder.optimizer`."""
-        running = getattr(holder, "optimizer", None)
+        """Step and project `x` in place, using up `grad`. The optimiser lives in `holder.optimizer`.
+
+        It steps a float32 copy of a half-precision `x`, so that its momenta are float32 too.
+        """
+        running, point = getattr(holder, "optimizer", None), wide(x)
         if not isinstance(running, _Running):  # the first step, or the first after a checkpoint was loaded
-            running = holder.optimizer = _Running(self, setting.layout, x, lr, saved=running)
-        running.step(x, grad)
-        setting.project(x)
+            running = holder.optimizer = _Running(self, setting.layout, point, lr, saved=running)
+        running.step(point, wide(grad))
+        setting.project(point)
+        if is_half(x):
+            x.copy_(point)
 
 
 def _settings_in(state: Any) -> Any:
@@ -187,7 +194,8 @@ class _Running:
             for name, value in values.items():
                 if isinstance(value, Tensor):
                     like = tensors[index] if value.shape == tensors[index].shape else value
-                    loaded[name] = torch.empty_like(like, dtype=value.dtype, device=value.device).copy_(value)
+                    dtype = torch.float32 if is_half(value) and like.dtype == torch.float32 else value.dtype
+                    loaded[name] = torch.empty_like(like, dtype=dtype, device=value.device).copy_(value)
 
     def _grouped(self, groups: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
         left = {
@@ -221,10 +229,21 @@ class Descent(Algorithm):
         """One projected step of `state.x` against `scale * grad`, which it uses up."""
         assert self.lr is not None
         if isinstance(self.optimizer, Optimizer):
-            scaled = grad if scale == 1 else grad.mul_(scale)
+            scaled = grad if scale == 1 else wide(grad).mul_(scale)
             self.optimizer.step(state, state.setting, state.x, scaled, self.lr)
         else:
             move(state, grad, -self.lr * scale)
+
+    def foresee(self, state: State, grad: Tensor, scale: float) -> Tensor:
+        """The point that `descend` would reach, in float32 at least. It changes none of its arguments."""
+        trial = State(x=wide(state.x).clone(), setting=state.setting)
+        if running := getattr(state, "optimizer", None):
+            trial.optimizer = copy.deepcopy(
+                running.state_dict() if isinstance(running, _Running) else running
+            )
+        self.descend(trial, grad.clone(), scale)
+        reached: Tensor = trial.x
+        return reached
 
 
 def settle_optimizer(algorithm: Algorithm, optimizer: str, lr: str, sgd: float | None = None) -> None:

@@ -6,8 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lagrad.algos.base import Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Oracle, Result, Setting, State, Task, Verdict, for_tasks
 from lagrad.algos.local import LocalMethod, overlaps
+from lagrad.algos.precision import narrow, wide
 from lagrad.errors import BadInput
 from lagrad.schedulers import Intermittent, Layer, Path, Slot
 from lagrad.specs import name_of
@@ -23,6 +24,7 @@ class Scaffold(LocalMethod):
     """
 
     schedules = (Intermittent, Layer, Path)
+    updates = frozenset({"delta", "change"})
 
     def fitted(self, setting: Setting) -> Self:
         if overlaps(setting):
@@ -37,11 +39,11 @@ class Scaffold(LocalMethod):
 
     def ask(self, state: State, slot: Slot) -> Task | None:
         state.met[slot.machine] = True
-        return Task(x=state.x, c=state.c)
+        return Task(x=state.x, c=for_tasks(state, state.c))
 
     def begin(self, oracle: Oracle, task: Task) -> Tensor:
         memory = oracle.memory
-        memory._drift = oracle.copy(task.c).sub_(memory.c) if hasattr(memory, "c") else task.c
+        memory._drift = wide(oracle.copy(task.c)).sub_(memory.c) if hasattr(memory, "c") else task.c
         return super().begin(oracle, task)
 
     def step(self, oracle: Oracle, y: Tensor, task: Task) -> None:
@@ -51,15 +53,17 @@ class Scaffold(LocalMethod):
         assert self.lr is not None
         memory, result = oracle.memory, super().finish(oracle, y, task)
         del memory._drift
-        result.change = oracle.copy(result.delta).div_(-task.slot.k * self.lr).sub_(task.c)
+        change = wide(oracle.copy(result.delta)).div_(-task.slot.k * self.lr).sub_(task.c)
+        result.change = narrow(change, y)  # c_i takes it as rounded, so that c stays their mean
         result.new = float(not hasattr(memory, "c"))
-        memory.c = result.change.clone() if result.new else memory.c.add_(result.change)
+        memory.c = wide(result.change.clone()) if result.new else wide(memory.c).add_(result.change)
         return result
 
     def tell(self, state: State, result: Result) -> Verdict:
         # Until a machine has been met its weight is unknown, and it counts as an average one.
         state.met_weight += result.new * result.weight
         whole = state.met_weight * state.setting.scheduler.machine_count / len(state.met)
+        state.c = wide(state.c)
         if whole != state.whole:
             state.c.mul_(state.whole / whole)
         state.c.add_(result.change, alpha=result.weight / whole)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from lagrad.algos import step_sizes
-from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict
+from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, accumulate, for_tasks
 from lagrad.algos.one_machine import longest_chain
+from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import BadInput, check_choice, check_count, check_number
 from lagrad.problems.sample import Sample
 from lagrad.schedulers import Intermittent, Layer, Path, Slot
@@ -68,21 +69,25 @@ class SVRG(Algorithm):
         if slot.machine != state.machine:
             return None
         first, state.calls = state.calls, min(state.calls + slot.k, 2 * self.inner)
-        return Task(x=state.x, y=state.y, mu=state.mu, stage=state.stage, first=first, end=state.calls)
+        mu = for_tasks(state, state.mu)
+        return Task(x=state.x, y=state.y, mu=mu, stage=state.stage, first=first, end=state.calls)
 
     def work(self, oracle: Oracle, task: Task) -> Result:
         if hasattr(task, "y"):
             return self._inner_calls(oracle, task)
-        total = oracle.grad(task.x, task.first)
+        total = wide(oracle.grad(task.x, task.first))
         for sample in range(task.first + 1, task.end):
-            oracle.add_grad(total, task.x, sample=sample)
+            accumulate(oracle, total, task.x, sample=sample)
+        if is_half(task.x):  # the sum might overflow float16, so its mean travels, with the count as weight
+            count = task.end - task.first
+            return Result(total=narrow(total.div_(count), task.x), weight=count)
         return Result(total=total, weight=1)
 
     def tell(self, state: State, result: Result) -> Verdict:
         assert self.samples is not None
         assert self.inner is not None
         if hasattr(result, "total"):
-            state.mu.add_(result.total, alpha=result.weight / self.samples)
+            state.mu = wide(state.mu).add_(result.total, alpha=result.weight / self.samples)
             state.summed = state.asked
             return "held"
         state.y.copy_(result.y)
@@ -105,17 +110,17 @@ class SVRG(Algorithm):
         lr, lam, samples, inner, seed = self.lr, self.lam, self.samples, self.inner, oracle.setting.seed
         assert lr and samples and inner and lam is not None  # noqa: PT018
         kept = inner - 1 if self.keep == "last" else self.draw(seed, "kept", task.stage, inner)
-        y = oracle.copy(task.y)
-        result, decay = Result(y=y), 1 - lr * lam
+        y, result, decay = wide(oracle.copy(task.y)), Result(), 1 - lr * lam
         for call in range(task.first, task.end):
             step, second = divmod(call, 2)
             sample = self.draw(seed, "inner", task.stage * inner + step, samples)
             if not second:
-                oracle.add_grad(y, y, -lr / decay, sample).mul_(decay)
+                accumulate(oracle, y, narrow(y, task.x), -lr / decay, sample).mul_(decay)
                 continue
-            oracle.setting.project(oracle.add_grad(y, task.x, lr, sample).sub_(task.mu, alpha=lr))
+            oracle.setting.project(accumulate(oracle, y, task.x, lr, sample).sub_(task.mu, alpha=lr))
             if step == kept:
-                result.kept = oracle.copy(y)
+                result.kept = narrow(oracle.copy(y), task.x)
+        result.y = narrow(y, task.x)
         return result
 
     def _most_samples(self, setting: Setting) -> int:

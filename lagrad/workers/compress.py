@@ -1,6 +1,7 @@
 """Lossy compression around `work`. It is part of the task, so every back end gives the same bits."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lagrad.algos.base import State
+from lagrad.algos.precision import is_half, wide
 from lagrad.errors import check_number
 from lagrad.workers.pool import Pool
 from lagrad.workers.task import BUFFER, Tensors
@@ -21,26 +23,27 @@ _STRIDE = 61  # a prime, so that a sample meets every column of a weight
 class Codec:
     """Sends vectors as their largest entries, or in bfloat16, or both.
 
-    What a result loses stays with its machine and is added to its next result: error feedback.
+    What an update loses stays with its machine and is added to its next one: error feedback. That suits only
+    values that add up, so the other vectors of a result travel as those of a task do, with every entry.
     """
 
     def encode_task(self, name: str, tensor: Tensor) -> Tensors:
-        """What the coordinator sends for one tensor of a task."""
-        if self.rounds and _compressible(name, tensor):
+        """What is sent for one tensor of a task."""
+        if self.rounds and _compressible(name, tensor) and not is_half(tensor):
             return {_label(name, tensor, "values"): tensor.bfloat16()}
         return {name: tensor}
 
-    def encode_result(self, tensors: Tensors, memory: State, pool: Pool) -> Tensors:
+    def encode_result(self, tensors: Tensors, updates: Collection[str], memory: State, pool: Pool) -> Tensors:
         sent: Tensors = {}
         for name, tensor in tensors.items():
-            if not _compressible(name, tensor):
-                sent[name] = tensor
+            if name not in updates or not _compressible(name, tensor):
+                sent |= self.encode_task(name, tensor)
                 continue
-            residuals = vars(memory).setdefault("compression_residuals", {})
-            residuals[name] = residual = tensor.add_(residuals[name]) if name in residuals else tensor
+            residuals, residual = vars(memory).setdefault("compression_residuals", {}), wide(tensor)
+            residuals[name] = residual.add_(residuals[name]) if name in residuals else residual
             indices = self.largest(residual, pool)
             exact = residual if indices is None else residual[indices]
-            values = sent[_label(name, tensor, "values")] = exact.bfloat16() if self.rounds else exact
+            values = sent[_label(name, tensor, "values")] = self._rounded(exact, tensor)
             if indices is None:
                 residual.sub_(values)
             else:
@@ -69,6 +72,12 @@ class Codec:
         """The indices of the entries to send, or None for all."""
         return None
 
+    def _rounded(self, exact: Tensor, original: Tensor) -> Tensor:
+        if is_half(original):  # a residual can outgrow float16, and then the rest of it waits
+            most = torch.finfo(original.dtype).max
+            return exact.clamp(-most, most).to(original.dtype)
+        return exact.bfloat16() if self.rounds else exact
+
 
 @dataclass(frozen=True)
 class Bf16(Codec):
@@ -77,7 +86,7 @@ class Bf16(Codec):
 
 @dataclass(frozen=True)
 class TopK(Codec):
-    """Send only the largest `fraction` of each result's entries. With `bf16`, round those and the points."""
+    """Send only the largest `fraction` of each update's entries. With `bf16`, round those and the points."""
 
     fraction: float = 0.01
     bf16: bool = False
