@@ -11,6 +11,7 @@ from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, V
 from lagrad.algos.precision import narrow, wide
 from lagrad.errors import BadInput, check_count, check_number
 from lagrad.problems.base import Constants
+from lagrad.problems.tuning import Pace
 from lagrad.schedulers import Delay, Intermittent, Layer, Path, Scheduler, Slot
 
 
@@ -65,6 +66,10 @@ class AcceleratedSGD(Algorithm):
         fit, constants = fit._objective(setting, stages)
         gamma = self.gamma or step_sizes.accelerated(constants, stages, batch * setting.scheduler.batch)
         return replace(fit, gamma=step_sizes.required(self, "gamma", gamma, setting))
+
+    def pace(self, setting: Setting) -> Pace:
+        batch = self.batch or setting.scheduler.lag
+        return Pace(replace(self, batch=batch)._stages(setting), batch * setting.scheduler.batch)
 
     def start(self, state: State) -> None:
         state.batch, state.period = self._timing(state.setting)

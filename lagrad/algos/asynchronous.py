@@ -6,7 +6,8 @@ from typing import Self
 from lagrad.algos.base import Result, Setting, State, Verdict
 from lagrad.algos.precision import wide
 from lagrad.algos.sgd import DelayedSGD
-from lagrad.errors import check_count
+from lagrad.errors import BadInput, check_count
+from lagrad.problems.tuning import Pace
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,18 @@ class RennalaSGD(DelayedSGD):
         check_count("batch", self.batch)
 
     def fitted(self, setting: Setting) -> Self:
-        return replace(super().fitted(setting), batch=self.batch or 2 * setting.scheduler.width)
+        batch = self._batch(setting)
+        if setting.steps and setting.steps < batch:
+            raise BadInput(f"steps={setting.steps} is too few: an update takes batch={batch}, so lower that")
+        return replace(super().fitted(setting), batch=batch)
+
+    def pace(self, setting: Setting) -> Pace:
+        """Its gradients are all fresh, and each update drops those in flight."""
+        graph, batch = setting.scheduler, self._batch(setting)
+        return Pace(
+            setting.steps and max((setting.steps + graph.width - 1) // (batch + graph.width - 1), 1),
+            batch * graph.chain,
+        )
 
     def start(self, state: State) -> None:
         state.total, state.count = None, 0
@@ -55,6 +67,9 @@ class RennalaSGD(DelayedSGD):
         self.descend(state, state.total, scale=1 / state.count)
         self.start(state)
         return None
+
+    def _batch(self, setting: Setting) -> int:
+        return self.batch or 2 * setting.scheduler.width
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lagrad.algos.precision import narrow, wide
 from lagrad.problems.base import Constants, Parameter
+from lagrad.problems.tuning import Pace
 from lagrad.schedulers import Scheduler, Slot
 
 
@@ -119,6 +120,10 @@ class Algorithm:
         fitted settings stay the same.
         """
         return self
+
+    def pace(self, setting: Setting) -> Pace:
+        """How it will use its step size, which is what a default depends on. It is asked before `fitted`."""
+        return Pace(setting.steps, setting.scheduler.batch, setting.scheduler.lag)
 
     def start(self, state: State) -> None:
         """Add to the first state, which comes with the starting point `x` and with `setting`."""

@@ -12,6 +12,7 @@ from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, V
 from lagrad.algos.optimizers import Descent, Optimizer, settle_optimizer
 from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import check_count, check_number
+from lagrad.problems.tuning import Pace
 from lagrad.schedulers import Async, Delay, Intermittent, Layer, Path
 
 
@@ -32,10 +33,13 @@ class LocalMethod(Algorithm):
     def fitted(self, setting: Setting) -> Self:
         if self.lr or "steps" in setting.offers:
             return self
-        lr = _cautious_lr(setting)
+        lr = self._default_lr(setting)
         if lr is None:
             raise step_sizes.missing(self, "lr", setting)
         return replace(self, lr=lr)
+
+    def pace(self, setting: Setting) -> Pace:
+        return Pace(setting.steps, setting.scheduler.width, local=setting.scheduler.chain)
 
     def work(self, oracle: Oracle, task: Task) -> Result:
         y = self.begin(oracle, task)
@@ -71,6 +75,14 @@ class LocalMethod(Algorithm):
     def tell(self, state: State, result: Result) -> Verdict:
         move(state, result.delta)
         return None
+
+    def _default_lr(self, setting: Setting) -> float | None:
+        """min(1 / (4 H), B / (L sqrt(T k))). Without noise the first term will do."""
+        c = setting.constants
+        smooth = 1 / (4 * c.H) if 0 < c.H < math.inf else None
+        if c.B and c.L and setting.steps:
+            return min(smooth or math.inf, c.B / (c.L * math.sqrt(setting.steps * setting.scheduler.chain)))
+        return smooth if c.sigma == 0 else None
 
 
 @dataclass(frozen=True)
@@ -190,7 +202,14 @@ class FedBuff(Averaging):
         check_count("buffer", self.buffer)
 
     def fitted(self, setting: Setting) -> Self:
-        return replace(super().fitted(setting), buffer=self.buffer or min(setting.scheduler.width, 10))
+        return replace(super().fitted(setting), buffer=self.pace(setting).batch)
+
+    def pace(self, setting: Setting) -> Pace:
+        """Staleness counts updates, and there is one for each buffer of arrivals."""
+        graph = setting.scheduler
+        buffer = self.buffer or min(graph.width, 10)
+        lag = 1 + (graph.lag - 1) / buffer
+        return Pace(setting.steps and math.ceil(setting.steps / buffer), buffer, lag, graph.chain, lag**-0.5)
 
     def start(self, state: State) -> None:
         state.total, state.count, state.weight = None, 0, 0.0
@@ -218,15 +237,12 @@ class FedBuff(Averaging):
         full_step = self.outer_step.foresee(state, state.total, scale=-1 / state.weight)
         return narrow(wide(state.x).lerp(full_step, state.count / self.buffer), state.x)
 
+    def _default_lr(self, setting: Setting) -> float | None:
+        """That of delayed SGD at its pace, with the discount made up for, and at most 1 / (4 H)."""
+        c, pace = setting.constants, self.pace(setting)
+        lr = step_sizes.sgd(c, pace.updates and pace.updates * pace.local, pace.batch, pace.delay)
+        return lr and min(lr / pace.scale, 1 / (4 * c.H) if 0 < c.H < math.inf else math.inf)
+
 
 def overlaps(setting: Setting) -> bool:
     return isinstance(setting.scheduler, Intermittent) and setting.scheduler.overlap
-
-
-def _cautious_lr(setting: Setting) -> float | None:
-    """min(1 / (4 H), B / (L sqrt(T k))). Without noise the first term will do."""
-    c = setting.constants
-    smooth = 1 / (4 * c.H) if 0 < c.H < math.inf else None
-    if c.B and c.L and setting.steps:
-        return min(smooth or math.inf, c.B / (c.L * math.sqrt(setting.steps * setting.scheduler.chain)))
-    return smooth if c.sigma == 0 else None

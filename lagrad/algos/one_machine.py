@@ -10,6 +10,7 @@ from lagrad.algos.accelerated import aim, settle
 from lagrad.algos.base import Algorithm, Oracle, Result, Setting, State, Task, Verdict, accumulate
 from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import BadInput, check_number
+from lagrad.problems.tuning import Pace
 from lagrad.schedulers import Intermittent, Slot
 from lagrad.specs import name_of
 
@@ -44,6 +45,9 @@ class OneMachineSGD(Algorithm):
         calls = _calls(self, setting)
         lr = self.lr or step_sizes.averaged(setting.constants, calls)
         return replace(self, lr=step_sizes.required(self, "lr", lr, setting))
+
+    def pace(self, setting: Setting) -> Pace:
+        return Pace(_calls(self, setting))
 
     def start(self, state: State) -> None:
         state.machine, state.mean = longest_chain(self, state.setting), state.x.clone()
@@ -83,6 +87,9 @@ class OneMachineAcceleratedSGD(Algorithm):
         calls = _calls(self, setting)
         gamma = self.gamma or step_sizes.accelerated(setting.constants, calls, batch=1)
         return replace(self, gamma=step_sizes.required(self, "gamma", gamma, setting))
+
+    def pace(self, setting: Setting) -> Pace:
+        return Pace(_calls(self, setting))
 
     def start(self, state: State) -> None:
         state.machine, state.y = longest_chain(self, state.setting), state.x.clone()

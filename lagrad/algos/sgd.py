@@ -15,8 +15,8 @@ class SGD(Descent):
 
     def fitted(self, setting: Setting) -> Self:
         self.check_optimizer(setting)
-        graph = setting.scheduler
-        lr = self.lr or step_sizes.sgd(setting.constants, setting.steps, graph.batch, graph.lag)
+        pace = self.pace(setting)
+        lr = self.lr or step_sizes.sgd(setting.constants, pace.updates, pace.batch, pace.lag)
         return replace(self, lr=step_sizes.required(self, "lr", lr, setting))
 
     def tell(self, state: State, result: Result) -> Verdict:

@@ -42,7 +42,7 @@ def noise(c: Constants, batch: int) -> float | None:
     return None if sigma is None else sigma / math.sqrt(batch)
 
 
-def sgd(c: Constants, updates: int | None, batch: int = 1, tau: int = 1) -> float | None:
+def sgd(c: Constants, updates: int | None, batch: int = 1, tau: float = 1) -> float | None:
     """min(1 / (4 H tau), B / (sigma sqrt T)) if smooth, and otherwise B / (L sqrt(T (2 tau - 1)))."""
     sigma = noise(c, batch)
     if 0 < c.H < math.inf and sigma == 0:

@@ -11,7 +11,10 @@ from lagrad.algos.one_machine import longest_chain
 from lagrad.algos.precision import is_half, narrow, wide
 from lagrad.errors import BadInput, check_choice, check_count, check_number
 from lagrad.problems.sample import Sample
+from lagrad.problems.tuning import Pace
 from lagrad.schedulers import Intermittent, Layer, Path, Slot
+
+_STAGES = 5  # fewer leave the last anchor far off, and more leave each stage few samples
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,15 @@ class SVRG(Algorithm):
         y = Proj(y - lr (grad f(y; z_j) - grad f(x; z_j) + mu + lam y))
 
     and keeps a random one of them, or the last, as x. It takes ceil(samples / (K M)) + ceil(2 inner / K)
-    rounds. The defaults halve the expected gap of the regularised sample mean at every stage.
+    rounds. With `lr` set, `samples` and `inner` default to half each of a fifth of the run, `lam` to 0 and
+    `keep` to the last. Without it, all are the proof's, which halve the regularised gap at every stage.
     """
 
     lr: float | None = None
     samples: int | None = None
     inner: int | None = None
     lam: float | None = None
-    keep: Literal["random", "last"] = "random"
+    keep: Literal["random", "last"] | None = None
     stages: int | None = field(default=None, kw_only=True)
     """Set by `fitted`: the whole stages that `steps` has room for. Any rounds left over stay idle."""
 
@@ -42,16 +46,22 @@ class SVRG(Algorithm):
         check_count("samples", self.samples)
         check_count("inner", self.inner)
         check_number("lam", self.lam, zero=True)
-        check_choice("keep", self.keep, ("random", "last"))
+        if self.keep is not None:
+            check_choice("keep", self.keep, ("random", "last"))
         if self.lr and self.lam and self.lr * self.lam >= 1:
             raise BadInput(f"lr * lam must be below 1, not {self.lr * self.lam:g}")
 
     def fitted(self, setting: Setting) -> Self:
         longest_chain(self, setting)
-        fit = self._sized(self.samples or self._most_samples(setting), setting)
+        fit = self._budgeted(setting) if self.lr and not (self.samples and self.inner) else self
+        fit = fit._sized(fit.samples or fit._most_samples(setting), setting)
         if fit.stages == 0:
             raise BadInput(f"steps={setting.steps} is too few: a stage takes {fit._rounds(setting)} rounds")
-        return fit
+        return replace(fit, keep=None) if fit.keep == "random" else fit  # one rule has one spec
+
+    def pace(self, setting: Setting) -> Pace:
+        fit = self._budgeted(setting)
+        return Pace(setting.steps and fit.inner and setting.steps // fit._rounds(setting) * fit.inner)
 
     def start(self, state: State) -> None:
         state.machine = longest_chain(self, state.setting)
@@ -122,6 +132,15 @@ class SVRG(Algorithm):
                 result.kept = narrow(oracle.copy(y), task.x)
         result.y = narrow(y, task.x)
         return result
+
+    def _budgeted(self, setting: Setting) -> Self:
+        """Share a stage's rounds equally between the full gradient and the inner steps."""
+        if not setting.steps:
+            return self
+        graph, rounds = setting.scheduler, setting.steps // _STAGES
+        samples = self.samples or max(rounds // 2, 1) * graph.batch
+        inner = self.inner or max((rounds - rounds // 2) * graph.chain // 2, 1)
+        return replace(self, samples=samples, inner=inner, lam=self.lam or 0.0, keep=self.keep or "last")
 
     def _most_samples(self, setting: Setting) -> int:
         """The largest n that leaves log2(n) stages, which is what it takes to reach the error of n."""

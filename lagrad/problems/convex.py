@@ -16,6 +16,7 @@ from lagrad.problems.files import Column, Table, read_table
 from lagrad.problems.losses import Array, Hinge, Logistic, Loss, Squared
 from lagrad.problems.sample import Sample
 from lagrad.problems.synthetic import SCALE_LIMIT, check_scale
+from lagrad.problems.tuning import Bowl
 from lagrad.specs import remembered
 
 MAX_BATCH = 10**6
@@ -48,7 +49,7 @@ class Linear(Problem):
         squares = self.features.multiply(self.features) if self.sparse else self.features**2
         self.norms = np.sqrt(np.asarray(squares.sum(axis=1)).ravel())
         steepest = self.norms * loss.steepest(B * self.norms, self.y)
-        low, high = minimum(self.features, self.y, loss, B)
+        low, high, best = minimum(self.features, self.y, loss, B)
         self.uncertainty = high - low
         if self.uncertainty > _ROUGH * loss.value(0.0, self.y).mean():
             logging.getLogger("lagrad").warning(f"gap may read too high, by {self.uncertainty:.1g} at most")
@@ -60,6 +61,7 @@ class Linear(Problem):
             optimum=low,
             convex=True,
         )
+        self.defaults = self._bowl(best, B).defaults()
 
     def initial(self) -> Tensor:
         return torch.zeros(self.features.shape[1], dtype=torch.float64)
@@ -125,12 +127,39 @@ class Linear(Problem):
             "loss": f"{type(self.loss).__name__}, B={self.constants.B}, batch_size={self.batch_size}",
         }
 
+    def _bowl(self, best: Array, B: float) -> Bowl:
+        """The shape at the minimiser `best`. The floors serve where it separates the data, or is 0."""
+        p, squares = self.features @ best, self.norms**2
+        slopes = self.loss.slope(p, self.y)
+        gradient = self.features.T @ slopes / len(p)
+        at_start = np.mean(self.loss.slope(0 * p, self.y) ** 2 * squares)
+        variance = max(
+            np.mean(slopes**2 * squares) - gradient @ gradient, 1e-6 * at_start, 1 / SCALE_LIMIT**2
+        )
+        bend = max(np.mean(self.loss.curvature(p, self.y, 1.0)), 1 / 16)  # a kink counts as rounded over 1
+        distance = max(np.linalg.norm(best), 1e-6 * B)
+        return Bowl(
+            distance=float(distance),
+            deviation=math.sqrt(variance / self.batch_size),
+            curvature=float(bend * _largest_second_moment(self.features)),
+            call_curvature=float(bend * np.average(squares, weights=squares) / self.batch_size),
+            least_curvature=float(max(-gradient @ best, 0) / distance**2),
+        )
+
     def _row(self, row: int) -> tuple[Array, Array]:
         a = self.features
         if not self.sparse:
             return slice(None), a[row]
         entries = slice(a.indptr[row], a.indptr[row + 1])
         return a.indices[entries], a.data[entries]
+
+
+def _largest_second_moment(a: Array) -> float:
+    """The top eigenvalue of a.T a / rows, by power iteration."""
+    vector = np.random.default_rng(0).standard_normal(a.shape[1])
+    for _ in range(20):
+        vector = a.T @ (a @ (vector / np.linalg.norm(vector))) / a.shape[0]
+    return float(np.linalg.norm(vector))
 
 
 def _entries(a: Array, rows: Array) -> tuple[Array, Array, Array]:

@@ -64,7 +64,12 @@ def test_one_very_slow_machine_changes_nothing_that_rennala_computes():
     problem = problems.toy().target
     result = run(problem, RennalaSGD(), Async(3), 500, inject=SLOW)
     assert result.summary["updates"] > 60
-    assert result.x.item() == pytest.approx((1 - 1 / 12) ** result.summary["updates"])
+    assert result.x.item() == pytest.approx((1 - 1 / 4) ** result.summary["updates"], rel=1e-9)
+
+
+def test_rennala_refuses_a_run_that_would_end_before_its_first_update():
+    with pytest.raises(BadInput, match="steps=5 is too few: an update takes batch=6"):
+        run(bowl(), RennalaSGD(0.1), Async(3), 5)
 
 
 @pytest.mark.parametrize(("method", "field"), [(RennalaSGD, "batch"), (RingmasterASGD, "threshold")])

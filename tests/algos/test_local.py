@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import lagrad
 from lagrad import problems
 from lagrad.algos import DiLoCo, FedBuff, LocalSGD, MinibatchSGD, Scaffold, Setting, State, Task
 from lagrad.errors import BadInput
@@ -104,6 +105,21 @@ def test_fedbuff_steps_on_a_full_buffer_and_discounts_stale_arrivals():
     result = run(shards(), FedBuff(0.1, buffer=2, outer_lr=0.8), Delay(3), 14)
     assert_same(result.x, x)
     assert result.summary["updates"] == 7
+
+
+@pytest.mark.parametrize("steps", [3, 8])
+def test_fedbuff_outputs_a_buffer_that_is_not_full_at_its_share(steps):
+    x = START
+    for arrivals in [5] * (steps // 5) + [steps % 5]:
+        x = x + 0.8 * arrivals * (walk(0, x, 1, 0.1) - x) / 5
+    assert_same(run(bowl(), FedBuff(0.1, buffer=5, outer_lr=0.8), Path(), steps).x, x)
+
+
+def test_fedbuffs_output_lies_between_two_outer_steps_and_disturbs_neither(tmp_path):
+    fedadam = FedBuff(0.1, buffer=4, outer="adam", outer_lr=0.05)
+    before, after = (run(bowl(), fedadam, Path(), steps).x for steps in (8, 12))
+    assert_same(run(bowl(), fedadam, Path(), 9, eval_every=1, out=tmp_path).x, before.lerp(after, 1 / 4))
+    assert torch.equal(lagrad.resume(tmp_path, bowl(), steps=12).x, after)
 
 
 def test_fedbuff_takes_k_local_steps_a_task():

@@ -69,6 +69,59 @@ def test_every_algorithm_runs_compressed_near_its_exact_result(case, monkeypatch
     exact, rounded = summary(), summary(compress="bf16")
     assert summary(compress="top-k:fraction=1")["digest"] == exact["digest"] != rounded["digest"]
     assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.05, abs=0.005)
+    # A point that lost half of its entries would keep about half of the first loss.
+    first = (problem := case.problem()).evaluate(problem.initial())["loss"]
+    halved = summary(compress="top-k:fraction=0.5")
+    assert halved["loss"] == pytest.approx(exact["loss"], rel=0.75, abs=first / 100)
+
+
+@pytest.mark.parametrize("codec", ["top-k:fraction=0.1", "top-k:fraction=0.1,bf16=true"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [algos.OneMachineSGD(0.1), algos.OneMachineAcceleratedSGD(0.01), algos.SVRG(0.1, 6, 5)],
+    ids=repr,
+)
+def test_points_are_not_sparsified_and_leave_no_residual(algorithm, codec):
+    problem = problems.Function(torch.ones(40), grad=lambda x, rng: CURVATURES * (x - 2))
+    options = {"steps": 8, "backend": "inline"}
+    exact = lagrad.run(problem, algorithm, Intermittent(2, k=4), **options)
+    compressed = lagrad.run(problem, algorithm, Intermittent(2, k=4), compress=codec, **options)
+    torch.testing.assert_close(compressed.x, exact.x, rtol=0.02 if "bf16" in codec else 0, atol=0)
+
+
+def test_an_own_algorithm_has_only_the_tensors_that_it_calls_updates_sparsified():
+    class Walk(algos.Algorithm):
+        updates = frozenset({"push"})
+
+        def work(self, oracle, task):
+            return algos.Result(point=task.x + 1, push=oracle.grad(task.x))
+
+        def tell(self, state, result):
+            state.x = result.point + result.push
+
+    problem = problems.Function(torch.zeros(40), grad=lambda x, rng: CURVATURES)
+    result = lagrad.run(problem, Walk(), Path(), steps=1, backend="inline", compress="top-k:fraction=0.1")
+    assert torch.equal(result.x, 1 + largest_tenth(CURVATURES))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1.0), (torch.float16, 1000.0)])
+def test_the_residual_of_a_half_precision_update_loses_nothing(dtype, size):
+    codec, memory, pool, sent = lagrad.compress.TopK(1 / 600), algos.State(), Pool(), torch.zeros(600)
+    for _ in range(700):  # an entry waits for up to 600 turns
+        parts = codec.encode_result({"grad": torch.full((600,), size, dtype=dtype)}, {"grad"}, memory, pool)
+        assert {part.dtype for part in parts.values()} == {dtype, torch.int32}
+        sent += codec.decode(parts, pool)["grad"]
+    assert torch.equal(sent + memory.compression_residuals["grad"], torch.full((600,), 700 * size))
+
+
+def test_bf16_leaves_a_float16_model_its_three_further_bits():
+    def digest(**options):
+        problem = noisy(dtype=torch.float16)
+        return lagrad.run(
+            problem, "delayed-sgd:lr=0.1", Path(), steps=9, backend="inline", **options
+        ).summary["digest"]
+
+    assert digest(compress="bf16") == digest()
 
 
 @given(st.integers(16, 30_000), st.floats(0.001, 1), st.sampled_from(["dense", "sparse", "striped", "tied"]))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lagrad.analysis import bounds
 from lagrad.errors import BadInput
 from lagrad.launch.reproduce.experiment import Experiment, Run
+from lagrad.specs import describe
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -30,22 +31,24 @@ def _runs(seeds: int) -> Iterator[Run]:
     from lagrad.launch.prepare import prepare
 
     problem = catalog.problem(_PROBLEM)
+    problem.defaults = {}
     known = problem.constants
     assert known.L and known.B  # noqa: PT018
     kind = bounds.FunctionClass(known.L, known.H, known.B)
     for K, M, method in product((1, 4, 16, 64, 256), (1, 4, 16, 64), _METHODS):
         schedule = f"intermittent:machines={M},k={K}"
-        if method == "svrg":
-            try:
-                prepare(problem, method, schedule, steps=_ROUNDS)
-            except BadInput:
-                continue  # the graph has no room for a stage
+        try:
+            algorithm = describe(prepare(problem, method, schedule, steps=_ROUNDS).plan.algorithm)
+        except BadInput:
+            if method != "svrg":
+                raise
+            continue  # the graph has no room for a stage
         facts = {"predicted": bounds.best(kind, bounds.Graph("intermittent", _ROUNDS, M, K)).method}
         for seed in range(seeds):
             yield Run(
                 {"K": K, "M": M, "method": method},
                 _PROBLEM,
-                method,
+                algorithm,
                 schedule,
                 _ROUNDS,
                 seed=seed,
