@@ -76,6 +76,7 @@ class AuxMOMV0(Momentum):
         return Task(x=state.x) if slot.oracle == "f" else Task(x=state.x, m=for_tasks(state, state.m))
 
     def tell_target(self, state: State, result: Result) -> Verdict:
+        assert self.a is not None
         state.m = wide(state.m).lerp_(wide(result.grad), 1.0 if self.warms(result.slot) else self.a)
         return "held"
 

@@ -136,12 +136,12 @@ class Linear(Problem):
         variance = max(
             np.mean(slopes**2 * squares) - gradient @ gradient, 1e-6 * at_start, 1 / SCALE_LIMIT**2
         )
-        bend = max(np.mean(self.loss.curvature(p, self.y, 1.0)), 1 / 16)  # a kink counts as rounded over 1
-        distance = max(np.linalg.norm(best), 1e-6 * B)
+        bend = max(float(np.mean(self.loss.curvature(p, self.y, 1.0))), 1 / 16)  # a kink counts as 1 wide
+        distance = max(float(np.linalg.norm(best)), 1e-6 * B)
         return Bowl(
-            distance=float(distance),
+            distance=distance,
             deviation=math.sqrt(variance / self.batch_size),
-            curvature=float(bend * _largest_second_moment(self.features)),
+            curvature=bend * _largest_second_moment(self.features),
             call_curvature=float(bend * np.average(squares, weights=squares) / self.batch_size),
             least_curvature=float(max(-gradient @ best, 0) / distance**2),
         )

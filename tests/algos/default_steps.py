@@ -1,4 +1,4 @@
-"""Measure each default step size against a tuned one: python -m tests.algos.default_steps PROBLEM [NAME ...]."""
+"""Compare default step sizes with tuned ones: python -m tests.algos.default_steps PROBLEM [NAME ...]."""
 
 import logging
 import math
