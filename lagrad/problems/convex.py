@@ -39,9 +39,10 @@ class Linear(Problem):
         self.loss, self.batch_size = loss, batch_size
         self.sparse = not isinstance(table.features, np.ndarray)
         features, y = table.features.astype(np.float64), _targets(table.labels, loss)
-        if not 1 / SCALE_LIMIT < abs(features).max() < SCALE_LIMIT or np.abs(y).max() > SCALE_LIMIT:
-            raise BadInput(f"the data are all zero, or too near it, or above {SCALE_LIMIT:g}: rescale them")
         rows = len(y) - table.held_out
+        largest = max(abs(features).max(), np.abs(y).max())
+        if not (abs(features[:rows]).max() > 1 / SCALE_LIMIT and largest < SCALE_LIMIT):
+            raise BadInput(f"the data are all zero, or too near it, or above {SCALE_LIMIT:g}: rescale them")
         self.features, self.y, self.test = features[:rows], y[:rows], (features[rows:], y[rows:])
         if batch_size == 1:
             self.offers = self.offers | {"prox"}

@@ -15,6 +15,7 @@ _LAST_POINT = (
 _MEAN_POINT = "averaged-sgd one-machine-sgd"
 _ACCELERATED = "accelerated-sgd wait-and-collect smoothed-sgd one-machine-accelerated-sgd"
 _LONG_RUN = 1500  # stages, after which a network's gamma no longer falls
+_SWINGS = 16  # delays that it takes a step near the limit of stability to spoil a network
 
 
 class Pace(NamedTuple):
@@ -58,6 +59,8 @@ class Network:
 
     def sgd(self, pace: Pace) -> float:
         """Noise and curvature limit `lr` equally, so a batch can double it. A delay divides it."""
+        if pace.updates:  # a short run ends before a long delay has built up an oscillation
+            pace = pace._replace(lag=min(pace.lag, max(10, pace.updates * pace.local / _SWINGS)))
         step = min(2 * pace.batch / (pace.batch + 1), self.room / pace.delay) / pace.scale
         return _rounded(self.lr * min(step, 1 if pace.local > 1 else 2))
 

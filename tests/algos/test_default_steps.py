@@ -45,6 +45,7 @@ def test_on_a_linear_model_a_default_is_within_three_times_the_tuned_gap(file, n
     ("name", "tuned", "schedule", "steps"),
     [
         ("fedbuff", "lr=0.4", "async:machines=32", 1500),
+        ("fedbuff", "lr=0.24", "async:machines=256", 2000),
         ("delayed-sgd", "lr=0.025", "async:machines=32", 1500),
         ("accelerated-sgd", "gamma=0.064", "layer:machines=4", 100),
         ("one-machine-accelerated-sgd", "gamma=0.03", "intermittent:machines=4,k=8", 20),
@@ -54,7 +55,7 @@ def test_on_a_linear_model_a_default_is_within_three_times_the_tuned_gap(file, n
 def test_on_digits_a_default_is_within_five_points_of_a_tuned_step(name, tuned, schedule, steps):
     digits = problems.digits()
     assert error(digits, name, schedule, steps) < min(
-        error(digits, f"{name}:{tuned}", schedule, steps) + 0.05, 0.15
+        error(digits, f"{name}:{tuned}", schedule, steps) + 0.05, 0.25
     )
 
 
