@@ -96,4 +96,4 @@ def rebuild(
         scheduler = changes.pop("scheduler", None) or catalog.scheduler(settings.schedule)
     except BadInput as error:
         raise BadInput(f"the run's scheduler was made in Python, so give it again ({error})") from None
-    return prepare(problem, algorithm, scheduler, **recorded | changes)
+    return prepare(problem, algorithm, scheduler, settings, **recorded | changes)

@@ -9,13 +9,14 @@ import torch
 from lagrad import specs
 from lagrad.algos import Algorithm, Setting
 from lagrad.errors import BadInput
-from lagrad.launch import catalog, torchrun
+from lagrad.launch import catalog, defaults, torchrun
 from lagrad.launch.checked import Launch, device_of
 from lagrad.launch.memory import check_memory
 from lagrad.launch.options import Options
 from lagrad.launch.process_state import usable_cores
 from lagrad.problems import Problem
 from lagrad.problems.base import check_constants
+from lagrad.records import Settings
 from lagrad.runtime.addresses import tcp_endpoint
 from lagrad.schedulers import Helpers, Scheduler
 from lagrad.workers.inject import Injector
@@ -34,7 +35,12 @@ _NEEDS = {
 
 
 def prepare(
-    problem: Problem | str, algorithm: Algorithm | str, scheduler: Scheduler | str, **given: Any
+    problem: Problem | str,
+    algorithm: Algorithm | str,
+    scheduler: Scheduler | str,
+    recorded: Settings | None = None,
+    /,
+    **given: Any,
 ) -> Launch:
     """Raises `BadInput` for whatever can be known to be wrong before the first call."""
     options = _with_environment(Options.of(given))
@@ -64,7 +70,7 @@ def prepare(
 
     layout = tuple(problem.layout())
     setting = Setting(scheduler, options.steps, options.seed, problem.constants, layout, problem.offers)
-    fitted = _with_defaults(algorithm, problem, scheduler).fitted(setting)
+    fitted = defaults.fitted(algorithm, problem, setting, recorded or defaults.resumed_run(options))
     launch = Launch(
         Plan(problem, fitted, setting, injector, codec, options.threads), options, workers, algorithm
     )
@@ -100,13 +106,6 @@ def _with_environment(options: Options) -> Options:
             if getattr(options, name) is None and (text := os.environ.get(f"LAGRAD_{name.upper()}")):
                 found[name] = int(text) if name == "local_workers" and text.isdigit() else text
     return replace(options, **found)
-
-
-def _with_defaults(algorithm: Algorithm, problem: Problem, scheduler: Scheduler) -> Algorithm:
-    defaults = problem.defaults.get(specs.name_of(type(algorithm)), {})
-    left_out = {name: value for name, value in defaults.items() if getattr(algorithm, name, ...) is None}
-    filled = {name: value(scheduler.lag) if callable(value) else value for name, value in left_out.items()}
-    return replace(algorithm, **filled) if filled else algorithm
 
 
 def _check_schedule(algorithm: Algorithm, scheduler: Scheduler) -> None:

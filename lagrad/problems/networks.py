@@ -36,7 +36,7 @@ def digits(batch_size: int = 32) -> Supervised:
     x, y = torch.tensor(loaded.images / 16, dtype=torch.float32), torch.tensor(loaded.target)
     held = torch.arange(len(y)) % 5 == 0
     train, test = (x[~held], y[~held]), (x[held], y[held])
-    defaults = suited(lr=0.2, gamma=0.002)
+    defaults = suited(lr=0.3, gamma=0.002)
     return SelfHelped(_perceptron(64, 64, 10), cross_entropy, train, batch_size, test=test, defaults=defaults)
 
 

@@ -20,6 +20,7 @@ class Bracket(NamedTuple):
 
     low: float
     high: float
+    point: Array  # the last one of the search
 
 
 def minimum(features: Array, y: Array, loss: Loss, radius: float) -> Bracket:
@@ -41,7 +42,7 @@ def minimum(features: Array, y: Array, loss: Loss, radius: float) -> Bracket:
             break
         if -gradient @ move < width / rows:
             width /= 5  # the rounded problem is as good as solved, so sharpen its kink
-    return Bracket(min(low, high), high)
+    return Bracket(min(low, high), high, x)
 
 
 def _dual(features: Array, y: Array, loss: Loss, radius: float, slopes: Array) -> float:

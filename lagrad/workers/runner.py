@@ -101,7 +101,8 @@ class Runner:
         not_finite = oracle.not_finite(list(outputs.values()))
         self._disown(outputs, inputs, self.memories.get(job.slot.machine))
         if self._plan.codec and not not_finite:
-            outputs = self._plan.codec.encode_result(outputs, oracle.memory, self._pool)
+            updates = self._plan.algorithm.updates
+            outputs = self._plan.codec.encode_result(outputs, updates, oracle.memory, self._pool)
         memory = self.memories.get(job.slot.machine)
         report = Report(job.task, job.version, oracle.calls, weight, values, oracle.loss)
         report.injected, report.not_finite = oracle.injected, not_finite
