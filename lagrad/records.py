@@ -11,7 +11,7 @@ from lagrad.errors import BadInput
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 
 SETTINGS = "run.json"
 TRACE = "trace.jsonl"
@@ -80,6 +80,7 @@ class Settings(msgspec.Struct, kw_only=True):
     versions: dict[str, str]
     problem_spec: str | None = None  # builds the problem again; None if it was made in Python
     algorithm_spec: str | None = None  # the algorithm as given, without the defaults
+    probe: dict[str, Any] | None = None  # what the probe read at the first point; None if there was no need
 
 
 class Record:
@@ -96,8 +97,8 @@ class Record:
             hint = f"; runs lie inside it, such as {inner.parent}" if inner else ""
             raise BadInput(f"{self.folder} is not a run folder: it has no {SETTINGS}{hint}")
         found = self._file(SETTINGS, dict[str, Any]).get("format")
-        if found != FORMAT:
-            raise BadInput(f"{self.folder} has format {found}, and this lagrad reads format {FORMAT}")
+        if found not in range(1, FORMAT + 1):
+            raise BadInput(f"{self.folder} has format {found}, and this lagrad reads 1 to {FORMAT}")
         self.settings = self._file(SETTINGS, Settings)
 
     @property

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import traceback
 from dataclasses import dataclass
 
 import psutil
@@ -16,11 +17,18 @@ from lagrad.algos import Algorithm, Result
 LAGRAD = [sys.executable, "-m", "lagrad"]
 
 
+def probing():
+    """Whether this is one of the probe's uncounted calls, which the tests' faults and tallies leave alone."""
+    return any(
+        f"{os.sep}probe{os.sep}" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def noisy(dim=33, dtype=torch.float32, hook=None):
-    """A quadratic with noise from the sample's generator. `hook()` runs on the worker in every call."""
+    """A quadratic with noise from the sample's generator. `hook()` runs in every counted call."""
 
     def grad(x, rng):
-        if hook:
+        if hook and not probing():
             hook()
         return x - 1 + torch.randn(x.shape, generator=rng).to(x.dtype)
 

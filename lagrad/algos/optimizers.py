@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -115,15 +115,18 @@ class Optimizer:
         miniature = [Parameter(p.name, i, ones[i], ones[i]) for i, p in enumerate(layout)]
         return _Running(self, miniature, torch.ones(len(layout)), lr, saved=None)
 
-    def step(self, holder: State, setting: Setting, x: Tensor, grad: Tensor, lr: float) -> None:
+    def step(
+        self, holder: State, setting: Setting, x: Tensor, grad: Tensor, lr: float, skips: bool = True
+    ) -> None:
         """Step and project `x` in place, using up `grad`. The optimiser lives in `holder.optimizer`.
 
-        It steps a float32 copy of a half-precision `x`, so that its momenta are float32 too.
+        It steps a float32 copy of a half-precision `x`, so that its momenta are float32 too. If it `skips`,
+        the parameters that the runtime has noted in `holder` as unused get no `grad`, as in a plain loop.
         """
         running, point = getattr(holder, "optimizer", None), wide(x)
         if not isinstance(running, _Running):  # the first step, or the first after a checkpoint was loaded
             running = holder.optimizer = _Running(self, setting.layout, point, lr, saved=running)
-        running.step(point, wide(grad))
+        running.step(point, wide(grad), getattr(holder, "_unused", ()) if skips else ())
         setting.project(point)
         if is_half(x):
             x.copy_(point)
@@ -166,10 +169,12 @@ class _Running:
         if saved:
             self._load(saved)
 
-    def step(self, x: Tensor, grad: Tensor) -> None:
+    def step(self, x: Tensor, grad: Tensor, unused: Collection[int] = ()) -> None:
         for tensor, parameter in zip(self.parameters, self.layout, strict=True):
             tensor.data = parameter.view(x)
             tensor.grad = parameter.view(grad)
+        for place in unused:
+            self.parameters[place].grad = None
         if self.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters, self.clip)
         self.optimizer.step()
@@ -230,7 +235,8 @@ class Descent(Algorithm):
         assert self.lr is not None
         if isinstance(self.optimizer, Optimizer):
             scaled = grad if scale == 1 else wide(grad).mul_(scale)
-            self.optimizer.step(state, state.setting, state.x, scaled, self.lr)
+            # A negative scale is for a displacement, which every parameter has.
+            self.optimizer.step(state, state.setting, state.x, scaled, self.lr, skips=scale > 0)
         else:
             move(state, grad, -self.lr * scale)
 

@@ -67,7 +67,7 @@ def replay(
     launch = rebuild(settings, problem, algorithm, changes)
     origins.check_same(launch, record)
     program = functools.partial(recorded.program, launch.plan.setting.scheduler)
-    origin = Origin(origins.recorded_start(record), program=program, replayed=record)
+    origin = Origin(origins.recorded_start(launch, record), program=program, replayed=record)
     return execute(launch, began, origin=origin)
 
 

@@ -14,9 +14,11 @@ from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
 from lagrad.launch.crew import Crew
 from lagrad.launch.hosting import new_crew, patience_of
-from lagrad.launch.process_state import TorchFlags, borrowed
+from lagrad.launch.probing import with_probe
+from lagrad.launch.process_state import borrowed
 from lagrad.launch.sessions import Origin, new_session, supervised
 from lagrad.launch.torchrun import Ranks
+from lagrad.problems.flags import TorchFlags
 from lagrad.runtime.collective import Collective
 from lagrad.runtime.group import Group
 from lagrad.runtime.identity import difference
@@ -49,6 +51,8 @@ def lead(launch: Launch, journal: Journal, origin: Origin) -> Iterator[Backend]:
             _compare(launch, group)
             group.send(pack(_folder_options(launch)))
             group.send(origin.start)
+            if ranks:
+                _compare_probes(launch, group, origin.start)
             _send_checkpoint(group, origin.checkpoint)
             for rank in range(group.size):
                 journal.event("joined", worker=rank)
@@ -104,6 +108,8 @@ def _keep_step(launch: Launch, group: Group, program: Callable[..., Program] | N
     folder, start = group.receive(0), group.receive(0)
     assert folder is not None
     assert start is not None
+    if Ranks.here():
+        launch = _compare_probes(launch, group, start)
     origin = Origin(start, _receive_checkpoint(group), program)
     quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False, **unpack(folder)))
     with borrowed(launch.options.threads, group.device), ExitStack() as stack:
@@ -161,11 +167,26 @@ def _compare(launch: Launch, group: Group) -> None:
     if Ranks.here() is None:
         return
     limits = {"steps": str(launch.options.steps), "max_calls": str(launch.options.max_calls)}
-    shares = group.gather(msgspec.json.encode(launch.host_identity | limits))
+    facts = launch.host_identity
+    shares = group.gather(msgspec.json.encode(limits | (launch.comparable(facts) if group.rank else facts)))
     first, *others = (msgspec.json.decode(share, type=dict[str, str]) for share in shares)
     for rank, other in enumerate(others, 1):
         if reason := difference(first, other, "rank 0", f"rank {rank}"):
             raise BadInput(reason)
+
+
+def _compare_probes(launch: Launch, group: Group, start: Packed) -> Launch:
+    """Hold every rank's problem to rank 0's. All refuse if one does."""
+    readings = group.gather(msgspec.json.encode(launch.plan.probe.readings))[0]
+    refusal = None
+    try:
+        if group.rank:
+            launch = with_probe(launch, start, msgspec.json.decode(readings), "rank 0")
+    except BadInput as error:
+        refusal = f"rank {group.rank}: {error}"
+    if refusals := list(filter(None, map(msgspec.json.decode, group.gather(msgspec.json.encode(refusal))))):
+        raise BadInput(refusals[0])
+    return launch
 
 
 def _with_deaths(error: RunFailed, crew: Crew | None) -> RunFailed:

@@ -16,9 +16,9 @@ from lagrad.launch.hosting import (
     new_crew,
     patience_of,
     reserve_descriptors,
-    shared_machines,
     start_workers,
 )
+from lagrad.launch.probing import reference
 from lagrad.launch.process_state import usable_cores
 from lagrad.launch.torchrun import Ranks
 from lagrad.runtime.addresses import tcp_endpoint
@@ -67,6 +67,7 @@ def process(launch: Launch, journal: Journal) -> Iterator[Backend]:
         pool = Pool(pinned=launch.coordinator_device.type == "cuda")
         hub_awake, workers_awake = (0, 0) if keys else _awake_seconds(launch, size)
         hub = Hub(pool, identity, options.liveness_timeout, journal.event, hub_awake)
+        hub.reference = reference(launch) if keys else None
         pacer = Pacer() if isinstance(launch.plan.setting.scheduler, Async) else None
         dispatch = Dispatch(hub, patience_of(options), journal.event, pacer)
         backend = Backend(dispatch, oracle_here=False, has_followers=keys is not None)
@@ -102,7 +103,7 @@ def _local_share(launch: Launch, ranks: Ranks | None) -> tuple[int, list[int] | 
     options, held = launch.options, launch.options.held_machines()
     if not options.listen and not ranks:
         return launch.workers, None
-    shared = shared_machines(launch)
+    shared = launch.shared_machines
     private = len(shared) < launch.plan.setting.scheduler.machine_count
     if private and (held or options.listen):  # a target's data may exist only here
         held = sorted({*shared, *(held or ())})

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import zmq
 
@@ -17,11 +18,15 @@ from lagrad.algos import Algorithm, Optimizer
 from lagrad.errors import BadInput, check_choice
 from lagrad.launch import torchrun
 from lagrad.launch.options import Options
+from lagrad.problems.probe.calls import Probe
 from lagrad.records import Settings
+from lagrad.runtime.identity import UNUSED
+from lagrad.schedulers import Helpers
 from lagrad.workers.runner import Plan
 
 STEP_SIZES = "step-size schedule"
 
+_STRUCTURE = {"parameters", "layout", "buffers", "names and shapes of the buffers"}
 _RECORDED_OPTIONS = (
     *("max_calls", "max_seconds", "target_loss", "target_accuracy", "target_gap", "eval_every"),
     *("coordinator_device", "checkpoint_seconds", "listen", "local_workers", "machines"),
@@ -63,7 +68,7 @@ class Launch:
         recipes = [field for field in vars(plan.algorithm).values() if isinstance(field, Optimizer)]
         schedules = [recipe.schedule_settings(plan.setting.layout) for recipe in recipes if recipe.schedule]
         return {
-            **plan.problem.identity(),
+            **self._problem_facts,
             "constants": ", ".join(constants),
             "algorithm": specs.describe(plan.algorithm, file=False),
             **({STEP_SIZES: "; ".join(schedules)} if schedules else {}),
@@ -71,6 +76,36 @@ class Launch:
             "seed": str(plan.setting.seed),
             "compression": specs.describe(plan.codec) if plan.codec else "none",
         }
+
+    @property
+    def shared_machines(self) -> list[int]:
+        """Those whose data every host builds. Data from a factory may exist on one host only."""
+        problem, scheduler = self.plan.problem, self.plan.setting.scheduler
+        target = scheduler.target if isinstance(scheduler, Helpers) else None
+        oracle = "f" if target is None else "h"
+        return [m for m in range(scheduler.machine_count) if m == target or not problem.is_private(m, oracle)]
+
+    @property
+    def has_target(self) -> bool:
+        """False on a host that joins with private parts alone, and so need not have the target's data."""
+        joins, held = self.options.connect or torchrun.is_follower(), self.options.held_machines()
+        return not (joins and held) or bool(set(held or ()) & set(self.shared_machines))
+
+    def comparable(self, facts: dict[str, str]) -> dict[str, str]:
+        """These facts, with those that need not agree with another run or host marked as such."""
+        waived = {fact for fact in facts if fact.startswith("data") and not self.has_target}
+        if self.options.accept_changes:
+            waived |= self.changeable_facts
+        return facts | dict.fromkeys(waived, UNUSED)
+
+    @property
+    def changeable_facts(self) -> set[str]:
+        """The facts about the problem that `accept_changes` lets differ."""
+        return self._problem_facts.keys() - _STRUCTURE
+
+    @cached_property
+    def _problem_facts(self) -> dict[str, str]:
+        return self.plan.problem.identity()
 
     @property
     def host_identity(self) -> dict[str, str]:
@@ -84,6 +119,12 @@ class Launch:
         if torchrun.Ranks.here():  # a worker's number follows from its rank
             rest["local_workers"] = str(self.options.local_workers or 1)
         return {fact: text[:4096] for fact, text in (versions | self.identity | rest).items()}
+
+    def with_probe(self, probe: Probe) -> "Launch":
+        probed = dataclasses.replace(self, plan=dataclasses.replace(self.plan, probe=probe))
+        if "_problem_facts" in vars(self):  # they take a pass over the data
+            vars(probed)["_problem_facts"] = self._problem_facts
+        return probed
 
     def settings(self) -> Settings:
         plan, options, scheduler = self.plan, self.options, self.plan.setting.scheduler
@@ -112,6 +153,7 @@ class Launch:
                 "libzmq": zmq.zmq_version(),
             },
             problem_spec=plan.problem.spec,
+            probe=msgspec.to_builtins(plan.probe.readings),
             algorithm_spec=specs.describe(self.given_algorithm),
         )
 

@@ -1,5 +1,6 @@
 """Fill in the settings that an algorithm was given without."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,21 +19,28 @@ def fitted(
     """Defaults come from the problem, and then from the algorithm's own rules.
 
     A recorded `run` that goes on keeps the ones that it began with, even if today's rules give others.
+    A network's defaults promise nothing about the run's length, so they also stay when it is extended.
     """
+    defaults = dict(problem.defaults.get(specs.name_of(type(algorithm)), {}))
     if run and type(algorithm) in algos.BUILTIN and specs.describe(algorithm) == run.algorithm_spec:
         today = None
         with suppress(BadInput):
             today = specs.describe(fitted(algorithm, problem, replace(setting, steps=run.steps), None))
+        recorded = specs.parse_fields(run.algorithm.partition(":")[2])
         if today != run.algorithm:
-            return _filled(algorithm, specs.parse_fields(run.algorithm.partition(":")[2]), setting)
-    return _filled(algorithm, dict(problem.defaults.get(specs.name_of(type(algorithm)), {})), setting)
+            return _filled(algorithm, recorded, setting)
+        if problem.module is not None:
+            defaults |= {name: recorded[name] for name in defaults.keys() & recorded.keys()}
+    return _filled(algorithm, defaults, setting)
 
 
 def resumed_run(options: Options) -> records.Settings | None:
     """The settings of the run that these options take up, if there is one."""
     if options.out is None or not (options.resume or torchrun.is_restart()):
         return None
-    return records.Record(options.out).settings if (Path(options.out) / records.SETTINGS).exists() else None
+    return (
+        records.Record(options.out).settings if os.path.exists(Path(options.out, records.SETTINGS)) else None
+    )
 
 
 def _filled(algorithm: Algorithm, defaults: dict[str, object], setting: Setting) -> Algorithm:

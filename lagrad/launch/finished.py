@@ -8,8 +8,9 @@ import torch
 from lagrad import records
 from lagrad.errors import BadInput
 from lagrad.launch.checked import Launch
-from lagrad.launch.result import Result
+from lagrad.launch.result import Result, plain_name
 from lagrad.problems import Problem, flat
+from lagrad.problems.buffers import ModuleBuffers
 from lagrad.records import Record
 from lagrad.runtime.storage import digest
 from lagrad.workers.task import Tensors
@@ -31,10 +32,13 @@ def recorded_result(record: Record, problem: Problem) -> Result:
     x, buffers, exact = weights.get("x"), problem.read_buffers(), True
     if (model := problem.model_at(problem.initial(), buffers)) is not None:
         for name, tensor in model.state_dict().items():
-            if (saved := weights.get(_plain(name))) is not None:
+            if (saved := weights.get(plain_name(name))) is not None and tensor.layout == torch.strided:
                 tensor.copy_(saved)
-        x = flat.flatten(model)
-        buffers = {name: values.cpu() for name, values in flat.FlatBuffers(model).read().items()}
+        x, saved_buffers = flat.flatten(model), ModuleBuffers(model)
+        with flat.in_mode(model, training=True):  # frozen weights too, which `forward` may have updated
+            buffers = {
+                name: values.cpu() for name, values in saved_buffers.read(saved_buffers.groups).items()
+            }
         # A model of mixed dtypes is saved with fewer bits than its point had.
         exact = all(parameter.dtype == x.dtype for parameter in flat.trainable(model).values())
     if x is None or (exact and digest(x) != summary["digest"]):
@@ -67,7 +71,7 @@ def _distance(weights: Tensors, recorded: Tensors) -> tuple[float, float]:
     """The Euclidean distance over the finite float entries of two state dicts, and the norm of the second."""
     distances, norms = [], []
     for name, tensor in weights.items():
-        if (other := recorded.get(_plain(name))) is None or other.shape != tensor.shape:
+        if (other := recorded.get(plain_name(name))) is None or other.shape != tensor.shape:
             raise BadInput(f"its {name} is missing or has another shape")
         if tensor.is_floating_point() or tensor.is_complex():
             wide, finite = torch.promote_types(other.dtype, torch.float64), other.isfinite()
@@ -79,11 +83,8 @@ def _distance(weights: Tensors, recorded: Tensors) -> tuple[float, float]:
 def _recorded_weights(record: Record) -> Tensors:
     path = record.folder / records.MODEL
     try:
-        return {_plain(name): tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+        return {
+            plain_name(name): tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()
+        }
     except (OSError, safetensors.SafetensorError) as error:
         raise BadInput(f"cannot read {path}: {error}") from None
-
-
-def _plain(name: str) -> str:
-    """A name in a state dict, without the level that `torch.compile` adds."""
-    return name.replace("_orig_mod.", "")

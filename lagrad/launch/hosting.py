@@ -2,6 +2,7 @@
 
 import os
 import resource
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -15,20 +16,20 @@ from lagrad.errors import BadInput, Interrupted, RunFailed
 from lagrad.launch.checked import Launch
 from lagrad.launch.crew import Crew, warm
 from lagrad.launch.options import Options
-from lagrad.launch.process_state import TorchFlags, allow_descriptors, signals_to
+from lagrad.launch.probing import joining
+from lagrad.launch.process_state import allow_descriptors, signals_to
 from lagrad.launch.torchrun import Ranks
+from lagrad.problems.flags import TorchFlags
 from lagrad.records import FORMAT, Settings
 from lagrad.runtime.addresses import tcp_endpoint
-from lagrad.runtime.identity import UNUSED
 from lagrad.runtime.journal import logger
-from lagrad.runtime.messages import Description, Evict, Finish, Question
+from lagrad.runtime.messages import Description, Evict, Failure, Finish, Message, Question, Reference
 from lagrad.runtime.security import Keys
 from lagrad.runtime.serve import serve
 from lagrad.runtime.session import SIGNAL_GRACE_SECONDS
 from lagrad.runtime.storage import bytes_of
 from lagrad.runtime.transport import Patience
 from lagrad.runtime.uplink import Contact, Disconnected, Uplink
-from lagrad.schedulers import Helpers
 from lagrad.workers.pool import Pool
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors
@@ -100,9 +101,7 @@ def follow(launch: Launch) -> Packed:
     """Lend workers to a coordinator elsewhere until its run ends, and return its packed result."""
     options, ranks = launch.options, Ranks.here()
     size = options.local_workers or 1
-    held, identity = options.held_machines(), launch.host_identity
-    if held and "data" in identity and not set(held) & set(shared_machines(launch)):
-        identity["data"] = UNUSED  # a host of helpers alone need not have the target's
+    held, identity = options.held_machines(), launch.comparable(launch.host_identity)
     with warm(), coordinator_endpoint(launch, ranks) as endpoint:
         contact = contact_of(launch, endpoint, Keys.load(), identity, held)
         # A coordinator that was cut off or killed may come back. It then gets new workers, since the old
@@ -113,20 +112,28 @@ def follow(launch: Launch) -> Packed:
                 closing(Uplink(replace(contact, crew=crew.name), Pool())) as uplink,
                 suppress(Disconnected),
             ):
-                uplink.join(is_worker=False)
-                start_workers(launch, crew, contact, ranks.rank * size if ranks else None)
+                start_workers(_joined(launch, uplink), crew, contact, ranks.rank * size if ranks else None)
                 if not ranks:
                     logger.info("lagrad: joined the run at %s", endpoint)
                 return _await_finish(uplink, crew, SIGNAL_GRACE_SECONDS + 2 if ranks else 0)
             logger.info("lagrad: lost the coordinator; dialling again for %g s", options.wait_timeout)
 
 
-def shared_machines(launch: Launch) -> list[int]:
-    """Those whose data every host builds. Data from a factory may exist on one host only."""
-    problem, scheduler = launch.plan.problem, launch.plan.setting.scheduler
-    target = scheduler.target if isinstance(scheduler, Helpers) else None
-    oracle = "f" if target is None else "h"
-    return [m for m in range(scheduler.machine_count) if m == target or not problem.is_private(m, oracle)]
+def _joined(launch: Launch, uplink: Uplink) -> Launch:
+    """Join as a host, and probe its problem at the coordinator's first point."""
+    message: Message | None = uplink.join(is_worker=False, needs_reference=True)
+    tensors: Tensors = {}
+    while not isinstance(message, Reference | Finish):
+        message, tensors = uplink.receive() or (None, {})
+    if isinstance(message, Finish):
+        raise RunFailed(f"the coordinator ended the run: {message.error or 'it is over'}")
+    try:
+        return joining(launch, Packed(message.skeleton, tensors))
+    except BadInput as error:
+        uplink.send(Failure(f"on {socket.gethostname()}, {error}", bad_input=True))
+        with suppress(Disconnected):
+            uplink.receive()  # a moment for the news to leave
+        raise
 
 
 def as_tensors(result: Packed) -> Tensors:

@@ -49,7 +49,7 @@ class Options:
     backend: str = "process"
     """process (ZeroMQ), inline (one process, virtual clock), gloo or nccl."""
     workers: int | None = None
-    """Worker processes. By default what the graph keeps busy, up to the cores. With listen: to expect."""
+    """Worker processes. By default one a core or GPU, if the graph keeps it busy. With listen: to expect."""
     threads: int = 1
     """Threads of each worker, and of the coordinator. Equal bits need an equal number."""
     device: str = "cpu"
@@ -64,6 +64,8 @@ class Options:
     """The run folder."""
     resume: bool = False
     """If the folder holds this run, go on from its last checkpoint."""
+    accept_changes: bool = False
+    """Resume, replay or join a run although the model's code, the loss or the data differ from the run's."""
     name: str | None = None
     """The run's name in reports. By default the folder's."""
     progress: bool = False
@@ -106,7 +108,8 @@ class Options:
         check_finite("target_loss", self.target_loss)
         check_folder("out", self.out)
         check_type("name", self.name, str, "text")
-        check_type("progress", self.progress, bool, "true or false")
+        for name in ("progress", "accept_changes"):
+            check_type(name, getattr(self, name), bool, "true or false")
         for name in ("listen", "connect"):
             check_type(name, getattr(self, name), str, 'text such as "HOST:5555"')
         check_type("machines", self.machines, str | int, 'text such as "0-24,30"')

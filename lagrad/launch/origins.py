@@ -8,13 +8,17 @@ from lagrad import records, specs
 from lagrad.errors import BadInput
 from lagrad.launch import torchrun
 from lagrad.launch.checked import STEP_SIZES, Launch
+from lagrad.launch.probing import IF_MEANT
 from lagrad.launch.sessions import Origin
 from lagrad.records import Record
 from lagrad.runtime import storage
 from lagrad.runtime.capture import outline
 from lagrad.runtime.identity import difference
 from lagrad.runtime.journal import Folder
+from lagrad.runtime.migration import migrated
 from lagrad.workers.tree import Packed, pack, unpack
+
+_NOT_IN_FORMAT_1 = (STEP_SIZES, "data in memory", "shapes of the buffers")
 
 
 def fresh(launch: Launch) -> Origin:
@@ -33,7 +37,8 @@ def open_folder(launch: Launch, path: Path, origin: Origin | None) -> tuple[Fold
             on_failure.callback(folder.close)
             on_failure.callback(folder.withdraw)
             if record:
-                origin = Origin(recorded_start(record), _take_up(launch, folder, record))
+                start = origin.start if origin else recorded_start(launch, record)
+                origin = Origin(start, _take_up(launch, folder, record))
             else:
                 Folder.check_vacant(path)  # again, now that no other run can be writing it
                 origin = origin or fresh(launch)
@@ -54,23 +59,23 @@ def recorded_run(launch: Launch, path: Path) -> Record | None:
 
 def check_same(launch: Launch, record: Record) -> None:
     recorded = record.settings
-    # Not every folder of format 1 records this fact.
     facts = {
         fact: text
-        for fact, text in launch.identity.items()
-        if fact != STEP_SIZES or fact in recorded.identity
+        for fact, text in launch.comparable(launch.identity).items()
+        if fact in recorded.identity or not fact.endswith(_NOT_IN_FORMAT_1)
     }
     reason = difference(recorded.identity, facts, "the run", "this one")
     given_alike = specs.describe(launch.given_algorithm) == recorded.algorithm_spec
     if reason and reason.startswith("algorithm") and given_alike and launch.options.steps != recorded.steps:
         raise BadInput(f"{record.folder} cannot be extended, as its settings depend on its length: {reason}")
     if reason:
-        raise BadInput(f"{record.folder} holds a different run: {reason}")
+        hint = f". {IF_MEANT}" if reason.partition(" differs")[0] in launch.changeable_facts else ""
+        raise BadInput(f"{record.folder} holds a different run: {reason}{hint}")
 
 
-def recorded_start(record: Record) -> Packed:
+def recorded_start(launch: Launch, record: Record) -> Packed:
     try:
-        return storage.load(record.folder / records.INITIAL)
+        return migrated(storage.load(record.folder / records.INITIAL), launch.plan.problem.module)
     except storage.Damaged as error:
         raise BadInput(str(error)) from None
 
@@ -80,13 +85,15 @@ def _take_up(launch: Launch, folder: Folder, record: Record) -> Packed | None:
     damaged, packed = {}, None
     for path in Folder.checkpoints(record.folder):
         try:
-            packed = storage.load(path)
+            packed = migrated(storage.load(path), launch.plan.problem.module)
             break
         except storage.Damaged as error:
             damaged[path] = error
     _check_not_set_back(launch, record, packed is not None)
     step = _checked_step(launch, record, packed) if packed else 0
     folder.take_up(record, launch.settings(), list(damaged))
+    if launch.options.accept_changes:
+        folder.event("changes_accepted", step=step)
     for file, damage in damaged.items():
         folder.event("damaged_checkpoint", f"{damage}; falling back to the one before", file=file.name)
     if packed:

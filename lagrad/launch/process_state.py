@@ -8,35 +8,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from lagrad.errors import Interrupted
-
-
-@dataclass(frozen=True)
-class TorchFlags:
-    """The caller's settings that change results, to be repeated in its workers."""
-
-    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
-    warn_only: bool = field(default_factory=torch.is_deterministic_algorithms_warn_only_enabled)
-    matmul: str = field(default_factory=lambda: torch.backends.cuda.matmul.fp32_precision)
-    convolution: str = field(default_factory=lambda: torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    cudnn_deterministic: bool = field(default_factory=lambda: torch.backends.cudnn.deterministic)
-    cudnn_benchmark: bool = field(default_factory=lambda: torch.backends.cudnn.benchmark)
-
-    def apply(self) -> None:
-        torch.set_default_dtype(self.dtype)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
-        torch.backends.cuda.matmul.fp32_precision = self.matmul
-        torch.backends.cudnn.conv.fp32_precision = self.convolution  # type: ignore[attr-defined]
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
 
 
 @contextmanager
@@ -50,7 +27,7 @@ def borrowed(threads: int, device: torch.device) -> Iterator[None]:
     try:
         gpus = [device] if device.type == "cuda" else []
         current = torch.cuda.device(device) if gpus else nullcontext()  # or pinned memory would open GPU 0
-        with current, torch.random.fork_rng(gpus), torch.enable_grad():
+        with current, torch.random.fork_rng(gpus), torch.inference_mode(False):
             yield
     finally:
         gc.set_threshold(young, middle, old)

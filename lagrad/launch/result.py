@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lagrad.analysis.bounds import for_run
 from lagrad.launch.checked import Launch
-from lagrad.problems.base import Buffers, Problem
+from lagrad.problems.base import Problem
+from lagrad.problems.buffers import Buffers
 from lagrad.runtime.evaluation import Snapshot
 from lagrad.runtime.ledger import Ledger
 from lagrad.runtime.session import Session
@@ -41,11 +42,22 @@ class Result:
         return self.problem.model_at(self.x, self.buffers)
 
     def weights(self) -> Tensors:
-        """The model's state dict as safetensors stores it. Tied weights stand under each of their names."""
+        """The model's state dict as safetensors stores it, under the names that it has when not compiled.
+
+        Tied weights stand under each of their names.
+        """
         if self.model is None:
             return {"x": self.x}
         named = {name: value for name, value in self.model.state_dict().items() if isinstance(value, Tensor)}
-        return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in named.items()}
+        return {
+            plain_name(name): tensor.detach().to_dense().cpu().contiguous().clone()
+            for name, tensor in named.items()
+        }
+
+
+def plain_name(name: str) -> str:
+    """A name in a state dict, without the level that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
 
 
 def summarise(
@@ -58,6 +70,10 @@ def summarise(
     warnings = list(session.warnings)
     if ledger.lost:
         warnings.append(f"{ledger.lost} tasks were left out, because nobody held their data")
+    for name, count in ledger.spoilt.items():
+        warnings.append(
+            f"the buffers {name} turned NaN or infinite in {count} tasks, and were left out of those"
+        )
     supplied = _supplied(launch, ledger)
     if supplied and (starved := _starved(launch, supplied)):
         warnings.append(starved)
@@ -136,8 +152,7 @@ def _blow_up(launch: Launch, session: Session, output: Snapshot) -> str | None:
     if last is None:
         return None
     if len(rows) == 1 and launch.options.eval_every is None and evaluator.seconds < _CHEAP_SECONDS:
-        start = unpack(session.start)
-        rows = [evaluator.evaluate(Snapshot(start["x"], start["buffers"], {"step": 0})).row, *rows]
+        rows = [evaluator.evaluate(Snapshot(unpack(session.start)["x"], {}, {"step": 0})).row, *rows]
     losses = [(row["loss"], row["step"]) for row in rows if row["loss"] is not None]
     if not (finite := [pair for pair in losses if math.isfinite(pair[0])]):
         return None

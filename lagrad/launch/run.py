@@ -16,6 +16,7 @@ from lagrad.launch.checked import Launch
 from lagrad.launch.finished import compare_replay, is_finished, recorded_result
 from lagrad.launch.options import Options
 from lagrad.launch.prepare import prepare
+from lagrad.launch.probing import with_probe
 from lagrad.launch.process_state import borrowed
 from lagrad.launch.result import Result, summarise
 from lagrad.launch.sessions import Origin, new_session, supervised
@@ -94,14 +95,16 @@ def execute(launch: Launch, began: float, *, origin: Origin | None = None, goes_
 
     device, out = launch.coordinator_device, launch.options.out
     with borrowed(options.threads, device), ExitStack() as stack:
-        journal = Journal()
+        journal, record = Journal(), None if out is None else origins.recorded_run(launch, Path(out))
+        origin = Origin(origins.recorded_start(launch, record)) if record else origin or origins.fresh(launch)
+        earlier = record or origin.replayed
+        expected = (earlier.settings.probe, f"the run in {earlier.folder}") if earlier else ()
+        launch = with_probe(launch, origin.start, *expected)
+        if record and not goes_on and is_finished(launch, record):
+            return _handed_out(launch, recorded_result(record, launch.plan.problem), origin, stack)
         if out is not None:
-            record = origins.recorded_run(launch, Path(out))
-            if record and not goes_on and is_finished(launch, record):
-                return _handed_out(launch, recorded_result(record, launch.plan.problem), stack)
             journal, origin = origins.open_folder(launch, Path(out), origin)
             stack.enter_context(closing(journal))
-        origin = origin or origins.fresh(launch)
         try:
             with _backend(launch, journal, origin) as backend:
                 session = new_session(launch, backend, journal, origin, device, stack)
@@ -122,11 +125,11 @@ def execute(launch: Launch, began: float, *, origin: Origin | None = None, goes_
         return result
 
 
-def _handed_out(launch: Launch, result: Result, stack: ExitStack) -> Result:
+def _handed_out(launch: Launch, result: Result, origin: Origin, stack: ExitStack) -> Result:
     """Give a recorded result to the run's other hosts too, which are waiting to take part."""
     logger.info("lagrad: %s has finished, and stays as it is", result.folder)
     if launch.options.backend != "inline" and (torchrun.Ranks.here() or launch.options.listen):
-        journal, origin = Journal(), origins.fresh(launch)
+        journal = Journal()
         with _backend(launch, journal, origin) as backend:
             if launch.collective:  # its ranks are in the loop, and leave it only together
                 quiet = replace(launch, options=replace(launch.options, eval_every=0, progress=False))
@@ -181,7 +184,10 @@ def finish(launch: Launch, session: Session, began: float, replayed: Record | No
     summary = summarise(launch, session, output, stopped or "steps", startup_seconds)
     if output.begun not in (None, output.row["step"]):
         summary["output"]["begun"] = output.begun
-    buffers = {name: buffer.cpu().clone() for name, buffer in output.buffers.items()}
+    buffers = {
+        name: buffer.cpu().clone()
+        for name, buffer in (launch.plan.probe.start.buffers | output.buffers).items()
+    }
     result = Result(output.x.cpu(), summary, monitor.rows, journal.folder, buffers, launch.plan.problem)
     if replayed:
         compare_replay(replayed, result)

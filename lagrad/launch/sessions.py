@@ -40,14 +40,14 @@ def new_session(
     launch: Launch, backend: Backend, journal: Journal, origin: Origin, device: torch.device, stack: ExitStack
 ) -> Session:
     options, plan = launch.options, launch.plan
-    evaluator = Evaluator(plan.problem, device, threaded=not backend.oracle_here)
+    evaluator = Evaluator(plan, device, threaded=not backend.oracle_here)
     stack.callback(evaluator.close)
     goal, every = _goal(options), options.eval_every
     if every is None:
         every = steps_between_evaluations(launch) if goal or journal.folder else 0
     if every and options.targets:  # a refusal must come before the first release changes the folder
-        start = unpack(origin.start)
-        if not (first := evaluator.evaluate(Snapshot(start["x"], start["buffers"], {}))).error:
+        first = evaluator.evaluate(Snapshot(unpack(origin.start)["x"], {}, {}))
+        if not first.error:
             _meets_target(options, first.row)
     monitor = Monitor(evaluator, journal, every, goal, optional=options.eval_every is None and goal is None)
     return Session(

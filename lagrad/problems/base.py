@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
+from lagrad.problems.buffers import Buffers, ModuleBuffers, TrackedBuffers
+from lagrad.problems.copying import copied
+from lagrad.problems.reach import Searched
 from lagrad.problems.sample import Sample
-
-Buffers = dict[str, Tensor]
-"""A model's buffers, such as BatchNorm statistics: one flat tensor for each dtype, by the dtype's name."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class Parameter(NamedTuple):
         return x.as_strided(self.shape, self.stride, x.storage_offset() + self.offset)
 
 
-class Problem:
+class Problem(Searched):
     """A function to minimise, known through its oracle.
 
     A subclass needs `initial` and `gradient`. The runtime calls the oracle and `evaluate` only on a
-    `replica`, and no method keeps or changes the `x` that it is given.
+    `replica`. Only a problem with a `module` may write to the `x` that it is given.
     """
 
     constants: Constants = Constants()
@@ -69,8 +69,8 @@ class Problem:
     spec: str | None = None
     """The spec that builds it again, if there is one."""
 
-    seeds_globals: ClassVar[bool] = True
-    """Whether a call may draw from the global generators of torch, numpy or `random`."""
+    runs_user_code: ClassVar[bool] = True
+    """Whether its calls run the user's code, which must be copied, seeded and probed."""
 
     def initial(self) -> Tensor:
         """A new flat tensor on the CPU: the starting point."""
@@ -100,9 +100,29 @@ class Problem:
         """The least gap that a graph allows on this very instance, if it was built to be hard for it."""
         return None
 
+    def rehearse(self, x: Tensor) -> dict[str, Any]:
+        """As `evaluate`, but on as little data as shows that evaluation works."""
+        return self.evaluate(x)
+
     def replica(self, device: torch.device) -> Self:
         """An instance on `device` whose use leaves this one, and the caller's model, untouched."""
+        return (copied(self) if self.runs_user_code else self).placed(device)
+
+    def placed(self, device: torch.device, plain: bool = False) -> Self:
+        """An instance on `device` that takes over this one's objects.
+
+        A `plain` one uses them as a plain training loop would, so that the probe can compare the two.
+        """
         return self
+
+    def recipe(self) -> object:
+        """A key that is equal for parts which run the same code on the same model. One of each is probed."""
+        return type(self)
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The user's module, whose trainable parameters the flat vector holds."""
+        return None
 
     def part(self, machine: int, oracle: str) -> "Problem":
         """What answers the calls of `machine` to oracle "f" or "h". Factories are called here, on workers."""
@@ -125,12 +145,20 @@ class Problem:
     def layout(self) -> list[Parameter]:
         return [Parameter("x", 0, (self.initial().numel(),), (1,))]
 
-    def read_buffers(self) -> Buffers:
-        """A copy of the buffers as they are now."""
-        return {}
+    @property
+    def buffers(self) -> TrackedBuffers | None:
+        """What calls may change in a replica's module, beside its weights."""
+        return None
 
-    def write_buffers(self, buffers: Buffers) -> None:
-        """Set the buffers for the calls and evaluations that follow."""
+    @property
+    def unused(self) -> frozenset[int]:
+        """The places in `layout` of the parameters that the last call did not use. Optimisers skip them."""
+        return frozenset()
+
+    def read_buffers(self) -> Buffers:
+        """A copy of the module's buffers as they are now, on the CPU."""
+        found = {} if self.module is None else ModuleBuffers(self.module).read()
+        return {key: values.cpu() for key, values in found.items()}
 
     def model_at(self, x: Tensor, buffers: Buffers) -> nn.Module | None:
         """An independent copy of the user's module with these parameters and buffers."""

@@ -1,5 +1,6 @@
 """Batches of a data set, as a function of the sample."""
 
+import os
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,10 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, TensorDataset, default_collate
 
 from lagrad.errors import BadInput
+from lagrad.problems import mapped, reach, writes
 from lagrad.problems.sample import Sample, key_of
 
 Collate = Callable[[list[Any]], Any]
 _CACHED_EPOCHS = 4
+_CPU = torch.device("cpu")
 
 
 def as_dataset(name: str, data: Any) -> Any:
@@ -37,7 +40,7 @@ def as_dataset(name: str, data: Any) -> Any:
     return data
 
 
-class Batches:
+class Batches(reach.Opaque):
     """Reads examples by row. Data that is all tensors, or a `Subset` of such, takes one gather a tensor."""
 
     def __init__(self, data: Any, collate: Collate | None) -> None:
@@ -75,17 +78,21 @@ class Batches:
         """The sample's rows, drawn with replacement."""
         return torch.randint(self.size, (count,), generator=sample.generator())
 
-    def spread(self, most: int) -> Tensor:
-        """At most so many rows, evenly spaced."""
-        count = min(most, self.size)
-        return torch.arange(count) * self.size // count
+    def selected(self, most: int) -> Tensor:
+        """All rows, or a fixed random sample of `most`. Evenly spaced ones may all be of one class."""
+        if self.size <= most:
+            return torch.arange(self.size)
+        return torch.tensor(sorted(random.Random(0).sample(range(self.size), most)))
 
     def checksum(self, count: int, prepare: Callable[[Any], Any]) -> str:
         """Of a few examples. It is the same at every call, and leaves the global generators as they were."""
 
+        count = min(count, self.size)
+        rows = torch.arange(count) * self.size // count
+
         def read() -> str:
             with seeded_globals(Sample(0, 0)):
-                batch = prepare(self.fetch(self.spread(count)))
+                batch = prepare(self.fetch(rows))
             leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
             return checksum(leaf for leaf in leaves if isinstance(leaf, Tensor))
 
@@ -110,9 +117,47 @@ def moved(batch: Any, device: torch.device) -> Any:
 def checksum(tensors: Iterable[Tensor]) -> str:
     total = 0
     for tensor in tensors:
-        values = tensor.detach().to_dense().cpu().contiguous().view(-1)
-        total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
+        total = _crc(tensor, total)
     return f"{total:08x}"
+
+
+def checksum_of_data(data: object) -> str:
+    """A checksum of all the numbers and text that a data set holds in memory.
+
+    Mapped files are left out, and so are paths and single values of attributes, which may differ by host.
+    """
+    total, pending, met = 0, [data], set()
+    while pending:
+        item = pending.pop()
+        if type(item) in reach.ATOMS:
+            is_path = isinstance(item, str) and len(item) < 4096 and os.sep in item and os.path.lexists(item)
+            total = total if is_path else zlib.crc32(ascii(item).encode(), total)
+        elif id(item) not in met:
+            met.add(id(item))
+            if isinstance(item, Tensor):
+                if writes.is_dense(item) and not mapped.region_of_storage(item.untyped_storage()):
+                    total = _crc(item, total)
+            elif isinstance(item, np.ndarray | np.generic):
+                total = _crc_of_array(np.asarray(item), total)
+            elif isinstance(item, list | tuple | dict):
+                pending += item.values() if isinstance(item, dict) else item
+            elif hasattr(type(item), "__getitem__") and hasattr(type(item), "__len__"):
+                parts = reach.attributes_of(item).values()
+                pending += [part for part in parts if type(part) not in reach.ATOMS]
+    return f"{total:08x}"
+
+
+def _crc(tensor: Tensor, total: int) -> int:
+    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    for chunk in dense.reshape(-1).split(1 << 18):  # copies, since NumPy would pin the tensor's own memory
+        total = zlib.crc32(chunk.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data, total)
+    return total
+
+
+def _crc_of_array(array: np.ndarray, total: int) -> int:
+    if array.dtype.hasobject or array.dtype.kind in "SU" or mapped.region_of_array(array):
+        return total
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
 
 
 def _columns(data: Any) -> Any:
@@ -128,13 +173,13 @@ def _gather(column: Tensor, rows: Tensor) -> Tensor:
 
 
 @contextmanager
-def seeded_globals(sample: Sample) -> Iterator[None]:
-    """Seed the global generators of the CPU from `sample`, and put them back afterwards."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    sample.seed_globals(torch.device("cpu"))
+def seeded_globals(sample: Sample, device: torch.device = _CPU) -> Iterator[None]:
+    """Seed the global generators from `sample`, and put them back afterwards."""
+    states = np.random.get_state(), random.getstate()
     try:
-        yield
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            sample.seed_globals(device)
+            yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        np.random.set_state(states[0])
+        random.setstate(states[1])

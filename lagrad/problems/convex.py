@@ -29,7 +29,7 @@ class Linear(Problem):
     `constants.optimum` is proved to be under the minimum by at most `uncertainty`.
     """
 
-    seeds_globals = False
+    runs_user_code = False
 
     def __init__(self, table: Table, loss: Loss, B: float = 1.0, batch_size: int = 1) -> None:
         from lagrad.problems.optimum import minimum
@@ -112,7 +112,7 @@ class Linear(Problem):
                 metrics["accuracy"] = _accuracy(test @ x.numpy(), test_y)
         return metrics
 
-    def replica(self, device: torch.device) -> Self:
+    def placed(self, device: torch.device, plain: bool = False) -> Self:
         if device.type != "cpu":
             raise BadInput(f"logistic, hinge and least-squares run on the CPU only, not on {device}")
         return self

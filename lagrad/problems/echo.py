@@ -17,7 +17,7 @@ MAX_DIMENSION = 2**31
 class Echo(Problem):
     """The quadratic |x|^2 / 4, from a vector of ones."""
 
-    seeds_globals = False
+    runs_user_code = False
     # Steps so small that x stays clear of the subnormal numbers, which are slow, for 10^8 updates.
     defaults = suited(lr=1e-6, gamma=1e-15)
 

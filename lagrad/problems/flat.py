@@ -1,6 +1,5 @@
 """A module as a function of one flat vector."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
-from lagrad.problems import factored
-from lagrad.problems.base import Buffers, Parameter
-from lagrad.problems.factored import Factors, Gradient
+from lagrad.problems import writes
+from lagrad.problems.base import Parameter
+from lagrad.problems.buffers import Buffers, ModuleBuffers, TrackedBuffers
+from lagrad.problems.copying import copied
+from lagrad.problems.reach import Opaque
+
+Gradients = Sequence[Tensor | None]
+"""One for each trainable parameter: None for those that the loss did not use."""
+
+_BINDING = "_lagrad_flat"
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -22,6 +28,8 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     for name, p in found.items():
         if nn.parameter.is_lazy(p) or p.is_meta:
             raise BadInput(f"parameter {name} has no values yet: load it, or call a lazy model once")
+        if not writes.is_dense(p):
+            raise BadInput(f"parameter {name} is not a plain dense tensor: freeze it, or make it one")
     return found
 
 
@@ -48,11 +56,25 @@ def flatten(model: nn.Module) -> Tensor:
 
 def unflatten(model: nn.Module, x: Tensor, buffers: Buffers) -> nn.Module:
     """An independent copy of `model`, on its devices and with its ties, that holds `x` and `buffers`."""
-    clone = _copy(model, Tensor.clone, Tensor.clone)
-    for place, p in zip(layout_of(model), trainable(clone).values(), strict=True):
-        p.detach().copy_(place.view(x))
-    FlatBuffers(clone).write(buffers)
+    clone = copied(model, independent=True)
+    with in_mode(clone, training=True), torch.no_grad():
+        for place, p in zip(layout_of(model), trainable(clone).values(), strict=True):
+            p.copy_(place.view(x))
+        ModuleBuffers(clone).write(buffers)
     return clone
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Switch modes and back by `train()` itself, which models override to clear caches or merge adapters."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            if module.training != mode:
+                module.train(mode)
 
 
 def check_loss(loss: object) -> Tensor:
@@ -66,90 +88,70 @@ def check_loss(loss: object) -> Tensor:
     return loss
 
 
-class FlatBuffers:
-    """A module's buffers as one flat tensor for each dtype."""
+class FlatModule(Opaque):
+    """A module whose parameters are views of whichever flat vector it is called at.
 
-    def __init__(self, module: nn.Module) -> None:
-        # By owner and name, because `forward` may put another tensor in a buffer's place.
-        self._groups: dict[str, list[tuple[nn.Module, str, Tensor]]] = {}
-        for owner in module.modules():
-            for name, home in owner.named_buffers(recurse=False, remove_duplicate=False):
-                group = self._groups.setdefault(str(home.dtype).removeprefix("torch."), [])
-                group.append((owner, name, home))
-
-    def read(self) -> Buffers:
-        return {key: torch.cat([_current(*entry) for entry in group]) for key, group in self._groups.items()}
-
-    def write(self, buffers: Buffers) -> None:
-        for key, flat in buffers.items():
-            group = self._groups[key]
-            pieces = flat.split([home.numel() for _, _, home in group])
-            for (owner, name, home), piece in zip(group, pieces, strict=True):
-                owner._buffers[name] = home.detach_().copy_(piece.view(home.shape))
-
-
-def _current(owner: nn.Module, name: str, home: Tensor) -> Tensor:
-    now = owner._buffers[name]
-    if now is None or now.numel() != home.numel():
-        raise BadInput(f"buffer {name} of {type(owner).__name__} changed its size, so it cannot be shared")
-    return now.detach().reshape(-1).to(home)
-
-
-class FlatModule:
-    """A private copy of a module that owns no parameters: each call borrows them from a flat vector.
-
-    Frozen parameters share the original's memory, so a hundred copies cost little more than one.
+    What `forward` writes to its weights therefore lands in that vector, as it would under an optimiser.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        def stand_in(p: Tensor) -> Tensor:
-            if p.requires_grad:
-                return p.new_zeros((), device=device).expand(p.shape)
-            return p.to(device, copy=id(p) in renormed)
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.module = module
+        self.layout = layout_of(module)
+        self.parameters = list(trainable(module).values())
+        self.buffers = TrackedBuffers(module, device)
+        self.unused: frozenset[int] = frozenset()
+        """The places in `layout` of the parameters that got no gradient in the last call."""
+        self._recurrent = [m for m in module.modules() if isinstance(m, nn.RNNBase)]
+        self._point: Tensor | None = None
+        self._views: list[Tensor] = []
+        if not module.training:  # as `from_pretrained` leaves it
+            self._bind(flatten(module).to(device))
+            module.train()
+            self.buffers.start_from(self.buffers.changed())
 
-        embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        renormed = {id(m.weight) for m in embeddings if m.max_norm is not None}
-        self.layout = layout_of(model)
-        self.module = _copy(model, stand_in, lambda buffer: buffer.to(device, copy=True))
-        if not self.module.training:  # as `from_pretrained` leaves it
-            self.module.train()
-        self.buffers = FlatBuffers(self.module)
-        self._parameters = list(trainable(self.module).values())
-        self._large = factored.large_weights(self.module, self._parameters, flat_dtype(model))
-        self._stand_ins = [p.data for p in self._parameters]
-        self._writes = any(id(p) in renormed for p in trainable(model).values())
-        self._probed: set[bool] = set()
-        self._recurrent = [m for m in self.module.modules() if isinstance(m, nn.RNNBase)]
+    @classmethod
+    def of(cls, module: nn.Module, device: torch.device) -> "FlatModule":
+        """The one for this module, which all the shards and helpers that use it share."""
+        flat: FlatModule | None = vars(module).get(_BINDING)
+        if flat is None or flat.module is not module:
+            flat = vars(module)[_BINDING] = cls(module, device)
+        return flat
 
-    def gradients(
-        self, x: Tensor, loss_of: Callable[[nn.Module], Tensor]
-    ) -> tuple[float, Sequence[Gradient]]:
-        """The loss at `x` in training mode, and its gradients: None for parameters that it did not use."""
-        with self._at(x), torch.enable_grad():
-            loss = check_loss(loss_of(self.module))
-            return loss.item(), factored.gradients(loss, self._parameters, self._large)
+    def gradients(self, x: Tensor, loss_of: Callable[[nn.Module], Tensor]) -> tuple[float, Gradients]:
+        """The loss at `x` in training mode, and what its `backward()` leaves in each parameter's `grad`."""
+        self._bind(x)
+        try:
+            with torch.enable_grad():
+                loss = check_loss(loss_of(self.module))
+                loss.backward()
+            self._keep_writes()
+            gradients = [p.grad for p in self.parameters]
+            self.unused = frozenset([place for place, gradient in enumerate(gradients) if gradient is None])
+            return loss.item(), gradients
+        finally:
+            self._clear()
 
     def hessian_times(self, x: Tensor, loss_of: Callable[[nn.Module], Tensor], vector: Tensor) -> Tensor:
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
         product = torch.zeros_like(x)
-        with self._at(x), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # the fused ones derive once
+        self._bind(x.clone())
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # the fused kernels derive only once
             loss = check_loss(loss_of(self.module))
-            gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True, create_graph=True)
+            gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True, create_graph=True)
             pairs = zip(self.layout, gradients, strict=True)
             slope = sum((g.to_dense() * place.view(vector)).sum() for place, g in pairs if g is not None)
             if isinstance(slope, Tensor) and slope.requires_grad:
-                self.add(torch.autograd.grad(slope, self._parameters, allow_unused=True), product, 1.0)
+                self.add(torch.autograd.grad(slope, self.parameters, allow_unused=True), product, 1.0)
+        self._clear()
         return product
 
-    def write(self, gradients: Sequence[Gradient], out: Tensor) -> None:
+    def write(self, gradients: Gradients, out: Tensor) -> None:
         dense = []
         for place, gradient in zip(self.layout, gradients, strict=True):
             view = place.view(out)
             if gradient is None:
                 view.zero_()
-            elif isinstance(gradient, Factors):
-                torch.mm(gradient.slopes.t(), gradient.inputs, out=view)
             elif gradient.is_sparse:
                 view.zero_().add_(gradient)
             else:
@@ -157,62 +159,58 @@ class FlatModule:
         if dense:
             torch._foreach_copy_([view for view, _ in dense], [gradient for _, gradient in dense])
 
-    def add(self, gradients: Sequence[Gradient], out: Tensor, alpha: float) -> None:
-        dense = []
-        for place, gradient in zip(self.layout, gradients, strict=True):
-            if isinstance(gradient, Factors):
-                place.view(out).addmm_(gradient.slopes.t(), gradient.inputs, alpha=alpha)
-            elif gradient is not None:
-                dense.append((place.view(out), gradient))
-        if dense:
-            torch._foreach_add_(*zip(*dense, strict=True), alpha=alpha)
+    def add(self, gradients: Gradients, out: Tensor, alpha: float) -> None:
+        views = self._views if out is self._point else [place.view(out) for place in self.layout]
+        if pairs := [pair for pair in zip(views, gradients, strict=True) if pair[1] is not None]:
+            torch._foreach_add_(*zip(*pairs, strict=True), alpha=alpha)
 
     @contextmanager
     def evaluating(self, x: Tensor) -> Iterator[nn.Module]:
-        """The module at `x` in evaluation mode."""
-        # Not `eval()`: some adapters override it to merge themselves into the frozen weights.
-        training = [m for m in self.module.modules() if m.training]
-        for m in training:
-            m.training = False
+        """The module in evaluation mode, at a copy of `x`."""
+        self._bind(x.clone())
         try:
-            with self._at(x), torch.no_grad():
+            with in_mode(self.module, training=False):
                 yield self.module
         finally:
-            for m in training:
-                m.training = True
+            self._clear()
+            self._point, self._views = None, []
+            for p in self.parameters:  # the copy need not take up memory until the next evaluation
+                p.data = p.new_zeros(()).expand(p.shape)
 
-    @contextmanager
-    def _at(self, x: Tensor) -> Iterator[None]:
-        """Lend `x` to the module. It may be shared memory, so nothing may write to it or outlast the call."""
-        # The first call in each mode runs on a copy-on-write clone, which shows whether `forward` writes.
-        probing = self.module.training not in self._probed
-        lent = x.clone() if probing or self._writes else x
-        watched = torch._lazy_clone(lent) if probing else lent
-        try:
-            for p, place in zip(self._parameters, self.layout, strict=True):
-                view = place.view(watched)
-                p.data = view if p.dtype == x.dtype else view.to(p.dtype)
-            for recurrent in self._recurrent:
-                recurrent.flatten_parameters()  # cuDNN wants them in a block of its own
-            yield
-            if probing:
-                self._probed.add(self.module.training)
-                self._writes |= not torch._C._is_cow_tensor(watched)  # type: ignore[attr-defined]
-        finally:
-            for p, stand_in in zip(self._parameters, self._stand_ins, strict=True):
-                p.data = stand_in
+    def _bind(self, x: Tensor) -> None:
+        if x is not self._point:
+            self._point, self._views = x, [place.view(x) for place in self.layout]
+        dtype = x.dtype
+        for p, view in zip(self.parameters, self._views, strict=True):
+            p.data = view if p.dtype == dtype else view.to(p.dtype)
+        for recurrent in self._recurrent:
+            recurrent.flatten_parameters()  # cuDNN wants them in a block of its own
+
+    def _keep_writes(self) -> None:
+        """Carry into the vector what was written to parameters that were cast, or given other `.data`."""
+        for place, p, view in zip(self.layout, self.parameters, self._views, strict=True):
+            if p.is_set_to(view):
+                continue
+            if p.shape != view.shape:
+                raise BadInput(f"parameter {place.name} changed its shape in a call: size it before the run")
+            if not writes.same_values(now := p.detach(), given := view.to(p.dtype)):
+                view.copy_(torch.where(writes.differing(now, given), now, view))
+
+    def _clear(self) -> None:
+        for p in self.parameters:
+            p.grad = None
+        torch.clear_autocast_cache()  # under an `autocast` around the run, it would keep these weights
 
 
-def _copy(
-    model: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor]
-) -> nn.Module:
-    """A deep copy of `model` whose tensors come from the two functions."""
-    with torch.no_grad():
-        memo: dict[int, Tensor] = {id(b): buffer(b).detach() for b in model.buffers()}
-        for p in model.parameters():
-            memo[id(p)] = nn.Parameter(parameter(p).detach(), p.requires_grad)
-            vars(memo[id(p)]).update(vars(p))
-    for module in model.modules():  # pruning and weight_norm leave computed tensors, which deepcopy refuses
-        computed = (t for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf)
-        memo.update({id(t): t.detach() for t in computed})
-    return copy.deepcopy(model, memo)
+class PlainModule(FlatModule):
+    """The user's own module, used as a plain training loop would: weights are copied into its parameters."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__(module.to(device), device)
+
+    def _bind(self, x: Tensor) -> None:
+        for place, p in zip(self.layout, self.parameters, strict=True):
+            p.data.copy_(place.view(x))
+
+    def _keep_writes(self) -> None:
+        pass

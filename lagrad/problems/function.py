@@ -10,6 +10,7 @@ from torch import Tensor
 from lagrad.errors import BadInput
 from lagrad.problems.base import Constants, Parameter, Problem, check_constants
 from lagrad.problems.flat import check_loss
+from lagrad.problems.reach import code_of
 from lagrad.problems.sample import Sample
 
 
@@ -57,6 +58,9 @@ class Function(Problem):
     def layout(self) -> list[Parameter]:
         return [Parameter("x", 0, tuple(self.x0.shape), self.x0.stride())]
 
+    def recipe(self) -> object:
+        return code_of(self._loss), code_of(self._grad)
+
     def gradient(self, x: Tensor, sample: Sample, out: Tensor) -> float | None:
         gradient, loss = self._gradient(x, sample)
         out.copy_(gradient)
@@ -80,17 +84,13 @@ class Function(Problem):
     def _gradient(self, x: Tensor, sample: Sample) -> tuple[Tensor, float | None]:
         rng = sample.generator(x.device)
         if self._grad is not None:
-            # A write through x.numpy() leaves no mark on the tensor, so the first call is compared.
-            before = x.clone() if sample.index == 0 else None
-            gradient = self._vector("grad", self._grad, x, rng)
-            if before is not None and not x.allclose(before, rtol=0, atol=0, equal_nan=True):
-                raise BadInput("grad changed x in place; work on x.clone()")
-            return gradient, None
+            return self._vector("grad", self._grad, x, rng), None
         assert self._loss is not None
         with torch.enable_grad():
             point = x.detach().view(self.x0.shape).requires_grad_()
             loss = check_loss(self._loss(point, rng))
             [gradient] = torch.autograd.grad(loss, point)
+        torch.clear_autocast_cache()
         return gradient.reshape(-1), loss.item()
 
     def _vector(self, name: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Tensor:

@@ -1,30 +1,19 @@
-"""Random generators that the user's own objects hold, such as `rng = np.random.default_rng(0)`.
+"""Seed the random generators that the user's own objects hold, such as `rng = np.random.default_rng(0)`.
 
 Each worker gets a copy of one. Left alone, the copies would all draw the same numbers, whatever the seed.
 """
 
-import functools
-import inspect
 import random
-import sys
-import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from lagrad.problems.reach import Generator, Reach
 from lagrad.problems.sample import Sample
 
-Generator = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
-
 GLOBAL = (vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator)
-
-MOST_OBJECTS = 20_000
-LONGEST_CONTAINER = 100  # a longer one is data
-_LIBRARIES = {"lagrad", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
 
 
 def global_generator(place: int) -> Generator:
@@ -32,19 +21,13 @@ def global_generator(place: int) -> Generator:
     return generator
 
 
-def held_by(root: object) -> list[Generator]:
-    """Those that `root` reaches through attributes, closures, and the globals that its code names."""
-    found, met, pending = [], {id(known): known for known in (root, *GLOBAL)}, deque[Any]([root])
-    while pending and len(met) < MOST_OBJECTS:
-        item = pending.popleft()
-        if issubclass(type(item), Generator):
-            found.append(item)
-            continue
-        for part in _parts(item):
-            if id(part) not in met:
-                met[id(part)] = part
-                pending.append(part)
-    return found
+def within(reach: Reach) -> list[Generator]:
+    """The generators that can be seeded, other than the global ones."""
+    return [
+        generator
+        for generator in reach.of_type(Generator)
+        if not isinstance(generator, random.SystemRandom) and all(generator is not known for known in GLOBAL)
+    ]
 
 
 def seed(generators: Sequence[Generator], sample: Sample) -> None:
@@ -61,31 +44,18 @@ def seed(generators: Sequence[Generator], sample: Sample) -> None:
             generator.seed(word)
 
 
-def _parts(item: Any) -> Iterable[object]:
-    if issubclass(type(item), (ModuleType, torch.Tensor, *weakref.ProxyTypes)):
-        return ()
-    if isinstance(item, dict | list | tuple):
-        parts = item.values() if isinstance(item, dict) else item
-        return list(parts) if len(item) <= LONGEST_CONTAINER else ()
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
-    if isinstance(item, type):
-        return () if _is_library(item) else [*vars(item).values(), *item.__bases__]
-    if isinstance(item, FunctionType):
-        cells = [cell.cell_contents for cell in item.__closure__ or () if cell != CellType()]
-        named = () if _is_library(item) else map(item.__globals__.get, _names(item.__code__))
-        return [*cells, item.__defaults__, item.__kwdefaults__, *named]
-    if inspect.isroutine(item):
-        return [getattr(item, name, None) for name in ("__self__", "__func__")]
-    state: Any = object.__getstate__(item)  # its attributes, and apart from them any slots
-    tables = filter(None, state if isinstance(state, tuple) else [state])
-    return [type(item), *(value for table in tables for value in table.values())]
+def get_state(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *(name for nested in inner for name in _names(nested))]
-
-
-def _is_library(item: type | FunctionType) -> bool:
-    return str(item.__module__).partition(".")[0] in _LIBRARIES
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

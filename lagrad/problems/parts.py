@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput, check_choice, check_count, check_number
-from lagrad.problems.base import Buffers, Parameter, Problem
+from lagrad.problems.base import Parameter, Problem
+from lagrad.problems.batches import checksum_of_data
+from lagrad.problems.buffers import ModuleBuffers
 from lagrad.problems.supervised import Supervised
 from lagrad.problems.wrapper import Wrapper
 
@@ -37,11 +38,7 @@ class _Divided(Wrapper):
         self._made: dict[int, Wrapper] = {}
         self._local = {i: self._checked(i, p) for i, p in enumerate(parts) if isinstance(p, Problem)}
         self._evaluators: dict[int, Problem] = {}
-
-    def replica(self, device: torch.device) -> Self:
-        replica = super().replica(device)
-        replica._evaluators = {}
-        return replica
+        vars(self)["runs_user_code"] |= any(part.runs_user_code for part in self._local.values())
 
     def identity(self) -> dict[str, str]:
         weights = self._weights if isinstance(self._weights, str) else list(self._weights)
@@ -51,6 +48,8 @@ class _Divided(Wrapper):
                 facts[f"{self.noun} {index}"] = (
                     f"batches of {part.target.batch_size}, {part.target.fingerprint()}"
                 )
+        if data := [p.target.train for p in self._local.values() if isinstance(p.target, Supervised)]:
+            facts[f"{self.noun}s' data in memory"] = checksum_of_data(data)
         return super().identity() | facts
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class _Divided(Wrapper):
         for ours, theirs in zip_longest(self.target.layout(), part.layout()):
             if ours is None or theirs is None or ours[1:] != theirs[1:]:
                 raise BadInput(f"{name} has {_described(theirs)} where the target has {_described(ours)}")
-        if _sizes(part.read_buffers()) != _sizes(self.target.read_buffers()):
+        if part.module is not self.module and _sizes(part.module) != _sizes(self.module):
             raise BadInput(f"{name} and the target have different buffers")
         size = getattr(part, "size", None)
         if size == 0:
@@ -92,11 +91,12 @@ class _Divided(Wrapper):
 
     def _by_part(self, x: Tensor) -> dict[str, list[Any]]:
         """Each metric as a list with an entry a part: None for private ones, whose data is elsewhere."""
-        buffers, found = self.read_buffers(), {}
+        buffers, found = self.buffers.changed() if self.buffers else {}, {}
         for index, part in self._local.items():
             if index not in self._evaluators:
-                self._evaluators[index] = part.replica(x.device)
-            self._evaluators[index].write_buffers(buffers)
+                self._evaluators[index] = part.placed(x.device)
+            if tracked := self._evaluators[index].buffers:
+                tracked.set(buffers)
             found[index] = self._evaluators[index].evaluate(x)
         names = dict.fromkeys(name for metrics in found.values() for name in metrics)
         return {name: [found.get(i, {}).get(name) for i in range(len(self._given))] for name in names}
@@ -206,5 +206,6 @@ def _described(place: Parameter | None) -> str:
     return "no parameter" if place is None else f"{place.name} of shape {place.shape}, stride {place.stride}"
 
 
-def _sizes(buffers: Buffers) -> dict[str, int]:
-    return {key: values.numel() for key, values in buffers.items()}
+def _sizes(module: nn.Module | None) -> dict[str, list[int]]:
+    buffers = ModuleBuffers(nn.Module() if module is None else module)
+    return {key: buffers.sizes[key] for key in buffers.buffer_keys()}

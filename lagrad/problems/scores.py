@@ -1,10 +1,11 @@
 """How a loss or a metric meets a model and a batch."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
@@ -50,16 +51,34 @@ class Forward:
             error.add_note(f"lagrad called f(output, target); {_HINT}")
             raise
 
-    def accuracy(self) -> Tensor | None:
+    def accuracy(self, ignored: Collection[int]) -> Tensor | None:
         """The share of right answers, if the output is a row of class scores for each whole-number target."""
-        if self.own_loss and self._target_key is None:
+        if (labelled := self.labelled(ignored)) is None:
             return None
         output, target = self.output, self.target
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or target.is_floating_point():
+        if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
             return None
-        if output.ndim != 2 or output.shape[1] < 2 or target.shape != output.shape[:1]:
+        return (
+            (output.argmax(1) == target)[labelled].double().mean()
+            if target.shape == output.shape[:1]
+            else None
+        )
+
+    def labelled(self, ignored: Collection[int]) -> Tensor | None:
+        """Which of the labels count. None unless the batch has whole-number labels."""
+        target = None if self._target_key is None else self.target
+        if not isinstance(target, Tensor) or target.is_floating_point() or target.is_complex():
             return None
-        return (output.argmax(1) == target).double().mean()
+        return ~torch.isin(target.long(), torch.tensor(list(ignored), device=target.device))
+
+    def metric(self, score: Score, takes_model: bool, labelled: Tensor | None) -> Any:
+        """The value of a metric. One of `(output, target)` is not shown the rows whose label is ignored."""
+        if takes_model or labelled is None or labelled.ndim != 1 or labelled.all():
+            return self.score(score, takes_model)
+        output = self.output
+        if isinstance(output, Tensor) and output.shape[:1] == labelled.shape:
+            return score(output[labelled], self.target[labelled])
+        return self.score(score, takes_model)
 
     @property
     def output(self) -> Any:

@@ -2,25 +2,33 @@
 
 import copy
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from lagrad.errors import BadInput, check_choice, check_count, without_numpy
 from lagrad.problems import flat
-from lagrad.problems.base import Buffers, Constants, Parameter, Problem
-from lagrad.problems.batches import Batches, Collate, as_dataset, checksum, moved
+from lagrad.problems.base import Constants, Parameter, Problem
+from lagrad.problems.batches import Batches, Collate, as_dataset, checksum, checksum_of_data, moved
+from lagrad.problems.buffers import Buffers, TrackedBuffers
+from lagrad.problems.metrics import SetMeans, check_names
+from lagrad.problems.outsiders import Outsiders
+from lagrad.problems.reach import code_of
 from lagrad.problems.sample import Sample
 from lagrad.problems.scores import Forward, Score, takes_model
+from lagrad.problems.snapshot import preserved
 
 MAX_BATCH = 2**24
 EVALUATED_EXAMPLES = 10_000
 """The training loss is measured on at most so many examples."""
+
+_REPLICAS: "WeakKeyDictionary[Supervised, Supervised]" = WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)
@@ -60,8 +68,7 @@ class Supervised(Problem):
         check_choice("order", self.order, ("epochs", "independent"))
         if not isinstance(self.metrics, Mapping):
             raise BadInput("metrics must be a dict from names to functions")
-        if taken := {"loss", "test_loss", "gap", "step"} & self.metrics.keys():
-            raise BadInput(f"a metric cannot be named {min(taken)!r}: lagrad reports that itself")
+        check_names(self.metrics, also=("loss", "test_loss"))
         scores = {name: s for name, s in {"loss": self.loss, **self.metrics}.items() if s is not None}
         for name, score in scores.items():
             if not callable(score) or isinstance(score, type):
@@ -72,6 +79,7 @@ class Supervised(Problem):
         if self.test is not None:
             self.test = as_dataset("test", self.test)
         self._device = torch.device("cpu")
+        self._flat: flat.FlatModule | None = None
 
     @property
     def size(self) -> int:
@@ -84,13 +92,32 @@ class Supervised(Problem):
     def layout(self) -> list[Parameter]:
         return flat.layout_of(self.model)
 
-    def replica(self, device: torch.device) -> Self:
-        replica = copy.copy(self)
-        replica._device = torch.device(device)
-        if isinstance(self.loss, nn.Module):  # it may hold class weights
-            replica.loss = copy.deepcopy(self.loss).to(device)
-        vars(replica)["_flat"] = flat.FlatModule(self.model, replica._device)
-        return replica
+    @property
+    def module(self) -> nn.Module:
+        return self.model
+
+    @property
+    def buffers(self) -> TrackedBuffers | None:
+        return self._flat.buffers if self._flat else None
+
+    @property
+    def unused(self) -> frozenset[int]:
+        return self._flat.unused if self._flat else frozenset()
+
+    def recipe(self) -> object:
+        data = self.train
+        while isinstance(data, Subset):
+            data = data.dataset
+        return id(self.model), type(data), *map(code_of, (self.loss, self.transform, self.collate_fn))
+
+    def placed(self, device: torch.device, plain: bool = False) -> Self:
+        placed = copy.copy(self)
+        placed._device = device = torch.device(device)
+        placed._flat = (flat.PlainModule if plain else flat.FlatModule).of(self.model, device)
+        for score in (self.loss, *self.metrics.values()) if device.type != "cpu" else ():
+            if isinstance(score, nn.Module):  # it may hold class weights
+                score.to(device)
+        return placed
 
     def batch(self, sample: Sample) -> Any:
         """The training batch of a sample, on this replica's device."""
@@ -99,35 +126,30 @@ class Supervised(Problem):
         return self._prepared(batches.fetch(rows), sample)
 
     def gradient(self, x: Tensor, sample: Sample, out: Tensor) -> float:
-        loss, gradients = self._flat.gradients(x, self._loss_on(sample))
+        if self._flat is None:
+            return self._replica.gradient(x.clone(), sample, out)
+        loss, gradients = self._gradients(self._flat, x, sample)
         self._flat.write(gradients, out)
         return loss
 
     def add_gradient(self, x: Tensor, sample: Sample, out: Tensor, alpha: float, spare: Tensor) -> float:
-        loss, gradients = self._flat.gradients(x, self._loss_on(sample))
+        if self._flat is None:
+            return self._replica.add_gradient(x.clone(), sample, out, alpha, spare)
+        loss, gradients = self._gradients(self._flat, x, sample)
         self._flat.add(gradients, out, alpha)
         return loss
 
     def hessian_times(self, x: Tensor, sample: Sample, vector: Tensor) -> Tensor:
         """Exact, where a difference of gradients would be swamped by the kinks of ReLU."""
+        if self._flat is None:
+            return self._replica.hessian_times(x, sample, vector)
         return self._flat.hessian_times(x, self._loss_on(sample), vector)
 
     def evaluate(self, x: Tensor) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        with self._flat.evaluating(x.to(self._device)) as module:
-            if self.train is not None:
-                found |= self._means(module, self._batches, testing=False)
-            if self.test is not None:
-                found |= self._means(module, Batches(self.test, self.collate_fn), testing=True)
-        return found
+        return self._measure(x, EVALUATED_EXAMPLES, None)
 
-    def read_buffers(self) -> Buffers:
-        if "_flat" in vars(self):
-            return self._flat.buffers.read()
-        return {key: values.cpu() for key, values in flat.FlatBuffers(self.model).read().items()}
-
-    def write_buffers(self, buffers: Buffers) -> None:
-        self._flat.buffers.write(buffers)
+    def rehearse(self, x: Tensor) -> dict[str, Any]:
+        return self._measure(x, self.batch_size, self.batch_size)
 
     def model_at(self, x: Tensor, buffers: Buffers) -> nn.Module:
         return flat.unflatten(self.model, x, buffers)
@@ -137,6 +159,7 @@ class Supervised(Problem):
             **model_identity(self.model),
             "batches": f"{self.batch_size} examples, order {self.order}",
             "data": self.fingerprint(),
+            "data in memory": checksum_of_data(self.train),
         }
 
     def fingerprint(self) -> str:
@@ -144,14 +167,33 @@ class Supervised(Problem):
         if self.train is None:
             return "none"
         prepare = partial(self._prepared, sample=Sample(0, 0))
-        return f"{self.size} examples, checksum {self._batches.checksum(min(self.batch_size, 8), prepare)}"
+        with preserved(self):
+            found = Batches(self.train, self.collate_fn).checksum(min(self.batch_size, 8), prepare)
+        return f"{self.size} examples, checksum {found}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_flat", "_batches")}
+        caches = ("_batches", "_outsiders", "_means")
+        return {name: value for name, value in vars(self).items() if name not in caches} | {"_flat": None}
+
+    @property
+    def _replica(self) -> "Supervised":
+        """It answers the calls that are made on the user's own problem."""
+        if self not in _REPLICAS:
+            _REPLICAS[self] = self.replica(self._device)
+        return _REPLICAS[self]
 
     @cached_property
-    def _flat(self) -> flat.FlatModule:
-        return flat.FlatModule(self.model, self._device)
+    def _outsiders(self) -> Outsiders:
+        return Outsiders(self, self.model)
+
+    @cached_property
+    def _means(self) -> dict[str, SetMeans]:
+        on_train = self.metrics if self.test is None else {}
+        accuracy = "loss" not in self._takes_model
+        return {
+            "train": SetMeans("loss", self._loss, on_train, self._takes_model, accuracy=False),
+            "test": SetMeans("test_loss", self._loss, self.metrics, self._takes_model, accuracy),
+        }
 
     @cached_property
     def _batches(self) -> Batches:
@@ -171,23 +213,29 @@ class Supervised(Problem):
         batch = self.batch(sample)
         return lambda module: self._loss(Forward(module, batch, self.loss is None))
 
-    def _means(self, module: nn.Module, batches: Batches, testing: bool) -> dict[str, float]:
-        """Means over the examples, taken in batches of the training size: those are known to fit."""
-        rows = batches.spread(batches.size if testing else EVALUATED_EXAMPLES)
-        metrics = self.metrics if testing or self.test is None else {}
-        means: dict[str, float] = defaultdict(float)
-        for number, chunk in enumerate(rows.split(self.batch_size)):
-            batch = self._prepared(batches.fetch(chunk), None if testing else Sample(0, number))
-            forward = Forward(module, batch, self.loss is None)
-            values: dict[str, Any] = {
-                "test_loss" if testing else "loss": flat.check_loss(self._loss(forward))
-            }
-            if testing and "loss" not in self._takes_model and (accuracy := forward.accuracy()) is not None:
-                values["accuracy"] = accuracy
-            values |= {name: forward.score(m, name in self._takes_model) for name, m in metrics.items()}
-            for name, value in values.items():
-                means[name] += _number(name, value) * len(chunk)
-        return {name: total / len(rows) for name, total in means.items()}
+    def _gradients(self, bound: flat.FlatModule, x: Tensor, sample: Sample) -> tuple[float, flat.Gradients]:
+        with self._outsiders:
+            return bound.gradients(x, self._loss_on(sample))
+
+    def _measure(self, x: Tensor, train_rows: int, test_rows: int | None) -> dict[str, Any]:
+        """The metrics on at most so many rows, in batches of the training size: those are known to fit."""
+        if self._flat is None:
+            return self._replica._measure(x, train_rows, test_rows)
+        found: dict[str, Any] = {}
+        with self._flat.evaluating(x.to(self._device)):
+            if self.train is not None:
+                found |= self._means["train"].over(partial(self._forwards, self._batches, train_rows, True))
+            if self.test is not None:
+                test = Batches(self.test, self.collate_fn)
+                found |= self._means["test"].over(
+                    partial(self._forwards, test, test_rows or test.size, False)
+                )
+        return found
+
+    def _forwards(self, batches: Batches, rows: int, transformed: bool) -> Iterator[tuple[Forward, int]]:
+        for number, chunk in enumerate(batches.selected(rows).split(self.batch_size)):
+            batch = self._prepared(batches.fetch(chunk), Sample(0, number) if transformed else None)
+            yield Forward(self.model, batch, self.loss is None), len(chunk)
 
 
 def model_identity(model: nn.Module) -> dict[str, str]:
@@ -195,16 +243,11 @@ def model_identity(model: nn.Module) -> dict[str, str]:
     layout = flat.layout_of(model)
     count = sum(p.numel() for p in flat.trainable(model).values())
     buffers = sum(buffer.numel() for buffer in model.buffers())
+    named = sorted((name, tuple(b.shape), b.dtype) for name, b in model.named_buffers(remove_duplicate=False))
     return {
         "parameters": f"{count} of {flat.flat_dtype(model)}",
         "layout": f"{len(layout)} tensors, checksum {zlib.crc32(repr(layout).encode()):08x}",
         "buffers": f"{buffers} values",
+        "names and shapes of the buffers": f"checksum {zlib.crc32(repr(named).encode()):08x}",
         "frozen parameters": checksum(p for p in model.parameters() if not p.requires_grad),
     }
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise BadInput(f"metric {name!r} must return one number, the mean over its batch") from None

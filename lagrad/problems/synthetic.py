@@ -16,13 +16,13 @@ SCALE_LIMIT = 1e30
 class Synthetic(Problem):
     """A float64 problem that starts at 0 and holds nothing but numbers and constant tensors."""
 
-    seeds_globals = False
+    runs_user_code = False
     dimension: int
 
     def initial(self) -> Tensor:
         return torch.zeros(self.dimension, dtype=torch.float64)
 
-    def replica(self, device: torch.device) -> Self:
+    def placed(self, device: torch.device, plain: bool = False) -> Self:
         moved = copy.copy(self)
         vars(moved).update({name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)})
         return moved

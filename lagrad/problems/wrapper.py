@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
-from lagrad.problems.base import Buffers, Parameter, Problem
+from lagrad.problems.base import Parameter, Problem
+from lagrad.problems.buffers import Buffers, TrackedBuffers
 from lagrad.problems.sample import Sample
 from lagrad.problems.similarity import hessian_times
 
@@ -21,7 +22,7 @@ class Wrapper(Problem):
         self.target, self._weight = target, weight
         self.constants, self.defaults = target.constants, target.defaults
         self.offers = target.offers - {"helpers", "correlated"}
-        vars(self)["seeds_globals"] = target.seeds_globals
+        vars(self)["runs_user_code"] = target.runs_user_code
 
     @property
     def weight(self) -> float | None:
@@ -51,19 +52,31 @@ class Wrapper(Problem):
     def evaluate(self, x: Tensor) -> dict[str, Any]:
         return self.target.evaluate(x)
 
-    def replica(self, device: torch.device) -> Self:
-        replica = copy.copy(self)
-        replica.target = self.target.replica(device)
-        return replica
+    def rehearse(self, x: Tensor) -> dict[str, Any]:
+        return self.target.rehearse(x)
+
+    def placed(self, device: torch.device, plain: bool = False) -> Self:
+        placed = copy.copy(self)
+        placed.target = self.target.placed(device, plain)
+        return placed
+
+    def recipe(self) -> object:
+        return type(self), self.target.recipe()
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.target.module
+
+    @property
+    def buffers(self) -> TrackedBuffers | None:
+        return self.target.buffers
+
+    @property
+    def unused(self) -> frozenset[int]:
+        return self.target.unused
 
     def layout(self) -> list[Parameter]:
         return self.target.layout()
-
-    def read_buffers(self) -> Buffers:
-        return self.target.read_buffers()
-
-    def write_buffers(self, buffers: Buffers) -> None:
-        self.target.write_buffers(buffers)
 
     def model_at(self, x: Tensor, buffers: Buffers) -> nn.Module | None:
         return self.target.model_at(x, buffers)

@@ -20,13 +20,12 @@ from lagrad.workers.tree import Packed, for_any_device, pack, saved_part, unpack
 
 
 def first(plan: Plan, start: Packed, device: torch.device) -> dict[str, Any]:
-    """The tree of a run that is yet to begin at `start`: the point `x` and the `buffers`."""
-    tree = unpack(start, device)
-    state = State(x=tree["x"].to(device), setting=plan.setting)
+    """The tree of a run that is yet to begin at the point `x` of `start`."""
+    state = State(x=unpack(start, copy=False)["x"].to(device, copy=True), setting=plan.setting)
     plan.algorithm.start(state)
     return {
         "state": vars(state),
-        "buffers": tree["buffers"],
+        "buffers": {},  # workers have the first ones
         "ledger": {},
         "unreleased": {},
         "ready": [],

@@ -4,6 +4,8 @@ import math
 import time
 import traceback
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 import torch
@@ -41,7 +43,6 @@ class Collective(Transport):
         self._group = group
         self._pool = Pool()
         self._runner = Runner(plan, group.device, self._pool)
-        self._runner.prepare()
         self._arrivals: deque[Arrival] = deque()
         self._shapes: Shapes = {}
         self._scales: dict[str, float] = {}  # each name's last total weight, which spares a division
@@ -49,6 +50,8 @@ class Collective(Transport):
         self._wishes = self._agreed = 0
         self._error: tuple[bool, str] | None = None  # whether it is bad input, and its text
         self._begin_round()
+        with self._sharing_errors(None):
+            self._runner.prepare()
 
     def now(self) -> float:
         """The clock stands still from a round's first grant to its barrier, as all ranks begin at once."""
@@ -58,13 +61,8 @@ class Collective(Transport):
         self._began = self.now()
         if self._group.rank_of(job.slot.machine) != self._group.rank or self._error:
             return
-        try:
+        with self._sharing_errors(job):
             report, outputs = self._runner.run(job, tensors)
-        except BadInput as error:
-            self._error = True, str(error)
-        except Exception:
-            self._error = False, str(task_failed(f"worker {self._group.rank}", job, traceback.format_exc()))
-        else:
             self._reports.append((report, size_of(outputs)))
             self._mean.add({}, outputs, report.weight)
             self._last |= {name: job.task for name, tensor in outputs.items() if not _averaged(tensor.dtype)}
@@ -93,6 +91,16 @@ class Collective(Transport):
     def restore(self, memories: dict[int, Packed]) -> None:
         group = self._group
         self._runner.reset({m: memory for m, memory in memories.items() if group.rank_of(m) == group.rank})
+
+    @contextmanager
+    def _sharing_errors(self, job: Job | None) -> Iterator[None]:
+        """Keep an error for the next barrier, where every rank raises it."""
+        try:
+            yield
+        except BadInput as error:
+            self._error = True, str(error)
+        except Exception:
+            self._error = False, str(task_failed(f"worker {self._group.rank}", job, traceback.format_exc()))
 
     def _begin_round(self) -> None:
         self._began = 0.0

@@ -16,22 +16,17 @@ from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.supervisor import Course
 from lagrad.runtime.transport import MemoryLost
 from lagrad.schedulers import Program, Release
-from lagrad.workers.task import Tensors, is_finite
+from lagrad.workers.task import is_finite
 
 
 class LastFinite:
     """Keeps a copy of the latest finite state that it is shown."""
 
-    def __init__(self, first_buffers: Tensors) -> None:
-        self.snapshot: Snapshot | None = None
-        self._infinities = _infinities(first_buffers)  # a mask may hold some from the start
-
-    def is_finite(self, coordinator: Coordinator) -> bool:
-        return is_finite(coordinator.output()) and _infinities(coordinator.buffers) <= self._infinities
+    snapshot: Snapshot | None = None
 
     def note(self, coordinator: Coordinator) -> bool:
         """Keep the coordinator's state if it is finite or the first, and return whether it was kept."""
-        if self.snapshot and not self.is_finite(coordinator):
+        if self.snapshot and not is_finite(coordinator.output()):
             return False
         row = {**coordinator.ledger.position(), "batch_loss": None}
         self.snapshot = Snapshot(
@@ -85,7 +80,3 @@ def _in_order(program: Program, decided: Iterable[int]) -> Program:
         while True:
             event = program.send(answer)  # type: ignore[arg-type]
             answer = yield Release(next(steps)) if event == Release() else event
-
-
-def _infinities(buffers: Tensors) -> int:
-    return sum(int(buffer.isfinite().logical_not().sum()) for buffer in buffers.values())

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lagrad.problems.base import Buffers, Problem
+from lagrad.problems.buffers import Buffers
+from lagrad.problems.flags import TorchFlags
+from lagrad.problems.probe.replica import Replica
+from lagrad.workers.runner import Plan
 
 QUEUE_BYTES = 256 << 20
 QUEUE_LENGTH = 64
@@ -19,7 +22,7 @@ QUEUE_LENGTH = 64
 
 class Snapshot(NamedTuple):
     x: Tensor
-    buffers: Buffers
+    buffers: Buffers  # those that differ from the run's first
     row: dict[str, Any]  # where the run stood, and once evaluated the metrics too
     begun: int | None = None  # the scheduler's steps, which in a free run are ahead of the row's
     error: Exception | None = None  # why it could not be evaluated
@@ -28,11 +31,13 @@ class Snapshot(NamedTuple):
 class Evaluator:
     """Evaluates in a thread, or at once where the oracle runs in this process and shares its generators."""
 
-    def __init__(self, problem: Problem, device: torch.device, threaded: bool) -> None:
+    def __init__(self, plan: Plan, device: torch.device, threaded: bool) -> None:
         self.seconds = 0.0
-        self._problem = problem
+        self._plan = plan
         self._device = device
-        self._thread = ThreadPoolExecutor(1, "lagrad-evaluation") if threaded else None
+        self._thread = (
+            ThreadPoolExecutor(1, "lagrad-evaluation", TorchFlags().apply_to_thread) if threaded else None
+        )
         self._queue: deque[tuple[Snapshot, Future[Snapshot]]] = deque()
         self._room = QUEUE_LENGTH
 
@@ -80,11 +85,10 @@ class Evaluator:
             self._thread.shutdown(cancel_futures=True)
 
     def _metrics(self, snapshot: Snapshot) -> dict[str, Any]:
-        self._replica.write_buffers({name: b.to(self._device) for name, b in snapshot.buffers.items()})
-        metrics = self._replica.evaluate(snapshot.x.to(self._device))
-        loss, optimum = metrics.get("loss"), self._problem.constants.optimum
+        metrics = self._replica.evaluate(snapshot.x, snapshot.buffers)
+        loss, optimum = metrics.get("loss"), self._plan.problem.constants.optimum
         return {"gap": None if loss is None or optimum is None else loss - optimum, **metrics}
 
     @cached_property
-    def _replica(self) -> Problem:
-        return self._problem.replica(self._device)
+    def _replica(self) -> Replica:
+        return Replica(self._plan.problem, self._device, self._plan.probe.start)

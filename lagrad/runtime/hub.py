@@ -18,11 +18,13 @@ from lagrad.runtime.messages import (
     ClockProbe,
     Description,
     Evict,
+    Failure,
     Finish,
     Hello,
     Message,
     Ping,
     Question,
+    Reference,
     Refusal,
     Welcome,
 )
@@ -32,6 +34,7 @@ from lagrad.runtime.transport import Arrival, Log
 from lagrad.runtime.wire import Channel, Malformed, message_of
 from lagrad.workers.pool import Pool
 from lagrad.workers.task import Report, Tensors
+from lagrad.workers.tree import Packed
 
 PING_SECONDS = 0.5
 PROBE_SECONDS = 2  # between two readings of a worker's clock
@@ -97,6 +100,7 @@ class Hub:
         self.changes: deque[tuple[Peer, bool]] = deque()  # workers that joined, or (True) were lost
         self.crew: Crew | None = None
         self.description: dict[str, Any] = {}
+        self.reference: Packed | None = None
         self._identity = identity
         self._log = log
         self._socket = Socket(zmq.ROUTER, liveness_seconds, awake_seconds)
@@ -144,6 +148,9 @@ class Hub:
             if peer:
                 peer.probe_returned(message, time.monotonic())
             return None
+        if peer and not peer.hello.is_worker and isinstance(message, Failure):
+            self._log("refused", f"refused a worker: {message.message[:1000]}", host=peer.hello.hostname)
+            self.drop(peer, "it was refused")
         if peer:
             return (peer, message, tensors) if peer.hello.is_worker else None
         if isinstance(message, Hello):
@@ -238,6 +245,8 @@ class Hub:
         elif lane:  # only now: the welcome tells the worker to listen there
             peer.lane = lane
             self._socket.add_lane(lane, [address])
+        if hello.needs_reference and self.reference:
+            self.send(peer, Reference(self.reference.skeleton), self.reference.tensors)
 
     def _seat(self, hello: Hello) -> int:
         self._next_ping = 0.0

@@ -58,6 +58,8 @@ class Ledger(msgspec.Struct):
     supplied: dict[int, int] = {}  # each machine's part of `used`
     depths: dict[int, int] = {}  # of each machine's latest node
     paths: dict[int, float] = {}
+    spoilt: dict[str, int] = {}  # tasks that left out each group of buffers, as it was not finite
+    unused: list[int] | None = None  # parameters that none of the results held for the next update used
 
     @property
     def steps(self) -> int:
@@ -103,10 +105,22 @@ class Ledger(msgspec.Struct):
         if arrival.declined:
             grant.report = None
 
+    def unused_in(self, grants: list[Grant]) -> list[int]:
+        """The places in the layout of the parameters that neither these tasks nor any held ones used."""
+        unused = self.unused
+        for grant in grants:
+            if grant.report and grant.report.calls:
+                if not grant.report.unused:
+                    return []
+                unused = grant.report.unused if unused is None else sorted({*unused} & {*grant.report.unused})
+        return unused or []
+
     def release(self, grants: list[Grant], outcome: Outcome, now: float) -> None:
         before = self.updates
         self.updates += outcome == "applied"
         self.seconds = now
+        if outcome in ("applied", "held"):
+            self.unused = self.unused_in(grants) if outcome == "held" else None
         for grant in grants:
             entry, machine = grant.entry, grant.entry.machine
             if grant.job.slot.open:
@@ -124,6 +138,8 @@ class Ledger(msgspec.Struct):
             if grant.report is not None:
                 entry.outcome = "lost" if entry.worker is None else outcome
                 self._count(entry, seconds)
+                for name in grant.report.spoilt:
+                    self.spoilt[name] = self.spoilt.get(name, 0) + 1
 
     def abandon(self, grant: Grant) -> Entry:
         """Close the books on a task that the end of the run overtook."""

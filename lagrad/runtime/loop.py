@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lagrad.algos.base import State
+from lagrad.algos.base import State, move
 from lagrad.errors import BadInput
 from lagrad.records import Entry, Outcome
 from lagrad.runtime import conduct
@@ -19,6 +19,7 @@ from lagrad.runtime.supervisor import Course, Supervisor
 from lagrad.runtime.transport import Arrival, Transport
 from lagrad.schedulers import Program, Slot
 from lagrad.schedulers.base import MAX_MACHINES
+from lagrad.workers.guard import WRITTEN
 from lagrad.workers.pool import Pool
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import Tensors, marked, split, take_buffers
@@ -141,10 +142,14 @@ class Coordinator:
         outcome: Outcome = "idle"
         if step.mean.tasks:
             self.handouts.forget()
-            buffers = take_buffers(step.mean.tensors) if self.buffers else None
+            buffers = take_buffers(step.mean.tensors)
+            if WRITTEN in buffers:
+                # All tasks that are out may write the same. Above 1 / (e tau) each, they would overshoot.
+                move(self.state, buffers.pop(WRITTEN), 1 / (3 * self.plan.setting.scheduler.lag - 2))
+            self.state._unused = self.ledger.unused_in(step.grants)
             outcome = conduct.tell(self.plan.algorithm, self.state, step.result(updates), first=not updates)
             if buffers and outcome != "dropped":
-                self.buffers = buffers
+                self.buffers = self.buffers | buffers
         now = self.now()
         step.grants[-1].entry.coordinator += now - began
         self.ledger.release(step.grants, outcome, now)

@@ -38,6 +38,7 @@ class Hello(msgspec.Struct, array_like=True, tag=4):
     machines: list[Count] | None  # those whose data it holds; None is all
     share: Share | None
     clock: Amount
+    needs_reference: bool = False
 
 
 class Welcome(msgspec.Struct, array_like=True, tag=5):
@@ -45,12 +46,18 @@ class Welcome(msgspec.Struct, array_like=True, tag=5):
     share: Share | None
 
 
+class Reference(msgspec.Struct, array_like=True, tag=21):
+    """The run's first point and buffers and the probe's readings, as a packed tree."""
+
+    skeleton: str
+
+
 class Refusal(msgspec.Struct, array_like=True, tag=6):
     reason: str
 
 
 class Failure(msgspec.Struct, array_like=True, tag=7):
-    """A task raised."""
+    """A task raised, or a host found that its problem is not the coordinator's."""
 
     message: str
     bad_input: bool
@@ -113,6 +120,7 @@ Message = (
     | Description
     | Hello
     | Welcome
+    | Reference
     | Refusal
     | Failure
     | Recall

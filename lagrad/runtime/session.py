@@ -26,7 +26,7 @@ from lagrad.schedulers import Program, Slot
 from lagrad.schedulers.rules import checked
 from lagrad.workers.runner import Plan
 from lagrad.workers.task import is_finite
-from lagrad.workers.tree import Packed, check_packable, saved_part, unpack
+from lagrad.workers.tree import Packed, check_packable, saved_part
 
 # What one rank of a collective can wish for, and all then act on. A signal's number lies above these bits.
 OUT_OF_TIME, HALT, CHECKPOINT, SIGNAL = 1, 2, 4, 8
@@ -197,12 +197,8 @@ class Session:
 
     def find_last_finite(self) -> Snapshot | None:
         """Search for the last finite state of a run that has diverged. None if it is the present one."""
-        diverged, transport, kept = (
-            self.coordinator,
-            self.transport,
-            LastFinite(unpack(self.start)["buffers"]),
-        )
-        if kept.is_finite(diverged):
+        diverged, transport, kept = self.coordinator, self.transport, LastFinite()
+        if is_finite(diverged.output()):
             return None
         self.journal.event("diverged", step=diverged.ledger.steps)
         while diverged.running and self.plan.setting.scheduler.barrier and not transport.pool:

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -86,15 +85,6 @@ def load(path: Path) -> Packed:
     except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} is damaged: {error}") from None
     return packed
-
-
-def to_bytes(packed: Packed) -> bytes:
-    return msgspec.msgpack.encode((packed.skeleton, safetensors.torch.save(packed.tensors)))
-
-
-def from_bytes(data: bytes) -> Packed:
-    skeleton, tensors = msgspec.msgpack.decode(data, type=tuple[str, bytes])
-    return Packed(skeleton, safetensors.torch.load(tensors))
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

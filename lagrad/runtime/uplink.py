@@ -90,7 +90,7 @@ class Uplink:
                     )
         raise RunFailed(f"no coordinator answered at {contact.endpoint} within {contact.wait_seconds:g} s")
 
-    def join(self, *, is_worker: bool, seat: int | None = None) -> Message:
+    def join(self, *, is_worker: bool, seat: int | None = None, needs_reference: bool = False) -> Message:
         """Returns the `Welcome`, or the `Finish` of a run that is over."""
         contact = self._contact
         share = self.channel.offer() if is_worker else None
@@ -109,6 +109,7 @@ class Uplink:
                 contact.machines,
                 share,
                 time.monotonic(),
+                needs_reference,
             )
         )
         if isinstance(answer, Welcome):

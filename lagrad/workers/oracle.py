@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from lagrad.algos.base import Setting, State
-from lagrad.problems import generators
-from lagrad.problems.base import Problem
+from lagrad.problems.probe.replica import Part
 from lagrad.problems.sample import Sample
+from lagrad.workers.guard import PointGuard
 from lagrad.workers.pool import Pool
 from lagrad.workers.task import Job, is_finite
 
@@ -24,8 +24,8 @@ class CountingOracle:
     def __init__(
         self,
         job: Job,
-        problem: Problem,
-        own_generators: Sequence[generators.Generator],
+        part: Part,
+        guard: PointGuard | None,
         first_key: int,
         setting: Setting,
         memories: dict[int, State],
@@ -35,9 +35,11 @@ class CountingOracle:
         self.setting = setting
         self.calls = 0
         self.injected = 0.0
+        self.unused: frozenset[int] = frozenset()  # by every call so far
         self._job = job
-        self._problem = problem
-        self._generators = own_generators
+        self._part = part
+        self._problem = part.problem
+        self._guard = guard
         self._first_key = first_key
         self._memories = memories
         self._pool = pool
@@ -65,17 +67,17 @@ class CountingOracle:
 
     def grad(self, x: Tensor, sample: int | None = None) -> Tensor:
         out = self._pool.like(x)
-        self._end(self._problem.gradient(x, self._begin(x.device, sample), out), out)
+        self._end(self._problem.gradient(self._point(x), self._begin(x.device, sample), out), out)
         return out
 
     def add_grad(self, out: Tensor, x: Tensor, alpha: float = 1.0, sample: int | None = None) -> Tensor:
-        spare = self._pool.like(x)
-        self._end(self._problem.add_gradient(x, self._begin(x.device, sample), out, alpha, spare), None)
+        spare, point = self._pool.like(x), self._point(x)
+        self._end(self._problem.add_gradient(point, self._begin(x.device, sample), out, alpha, spare), None)
         return out
 
     def prox(self, x: Tensor, beta: float, sample: int | None = None) -> Tensor:
         out = self._pool.like(x)
-        self._end(self._problem.prox(x, beta, self._begin(x.device, sample), out), out)
+        self._end(self._problem.prox(self._point(x), beta, self._begin(x.device, sample), out), out)
         return out
 
     def not_finite(self, outputs: list[Tensor]) -> tuple[int, int] | None:
@@ -85,6 +87,9 @@ class CountingOracle:
             return None
         return (0, max(self.calls - 1, 0)) if self._first_bad is None else (self._first_bad, self._first_bad)
 
+    def _point(self, x: Tensor) -> Tensor:
+        return self._guard.lend(x) if self._guard else x
+
     def _begin(self, device: torch.device, key: int | None) -> Sample:
         slot = self._job.slot
         if self.calls == slot.k and not slot.open:
@@ -92,12 +97,16 @@ class CountingOracle:
         sample = Sample(self.setting.seed, self._first_key + self.calls if key is None else key)
         if self._pace:
             self._began = time.monotonic()
-        if self._problem.seeds_globals:
-            sample.seed_globals(device)
-            generators.seed(self._generators, sample)
+        self._part.seed(sample, device)
         return sample
 
     def _end(self, loss: float | None, answer: Tensor | None) -> None:
+        if self._guard:
+            self._guard.take_back()
+            unused = self._problem.unused
+            self.unused = self.unused & unused if self.calls else unused
+            if unused or self._job.slot.machine in self._memories:
+                self.memory._unused = unused
         bad = loss is not None and not math.isfinite(loss)
         if loss is not None:
             self._loss_sum += loss

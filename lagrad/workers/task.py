@@ -40,6 +40,8 @@ class Report(msgspec.Struct, array_like=True, tag=1, gc=False):
     injected: Amount = 0.0
     remembers: bool = False  # its machine has state, which now exists only on that worker
     not_finite: tuple[Count, Count] | None = None  # the first and last call that can have caused it
+    unused: list[Count] = []  # the places in the layout of the parameters that none of its calls used
+    spoilt: list[str] = []  # buffers that it leaves out, as they turned NaN or infinite
 
     @staticmethod
     def empty(job: Job, finished: float = 0.0) -> "Report":

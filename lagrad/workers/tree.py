@@ -38,12 +38,12 @@ def check_packable(tree: Any) -> str:
     return pack(tree, copy=lambda tensor: tensor).skeleton
 
 
-def unpack(packed: Packed, device: torch.device = CPU) -> Any:
-    """A new copy of the tree. Tensors that were not on the CPU go to `device`."""
+def unpack(packed: Packed, device: torch.device = CPU, copy: bool = True) -> Any:
+    """The tree, with tensors of its own if `copy`. Those that were not on the CPU go to `device`."""
 
     @functools.cache
     def tensor(kind: str, name: str) -> Tensor:
-        return packed.tensors[name].to(device if kind == "device" else CPU, copy=True)
+        return packed.tensors[name].to(device if kind == "device" else CPU, copy=copy)
 
     return _grown(json.loads(packed.skeleton), tensor)
 

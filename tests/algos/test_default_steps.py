@@ -98,3 +98,10 @@ def test_a_recorded_run_keeps_its_default_when_the_rule_changes(tmp_path):
     )
     with pytest.raises(BadInput, match="algorithm differs"):
         run(bowl(), "delayed-sgd:lr=0.2", "path", 11, out=tmp_path, resume=True)
+
+
+def test_a_network_keeps_a_default_that_depends_on_the_length_when_it_is_extended(tmp_path):
+    lagrad.run("digits", "accelerated-sgd", "path", steps=20, backend="inline", out=tmp_path)
+    algorithm = lagrad.Record(tmp_path).settings.algorithm
+    unbroken = lagrad.run("digits", algorithm, "path", steps=60, backend="inline")
+    assert lagrad.resume(tmp_path, steps=60).summary["digest"] == unbroken.summary["digest"]

@@ -136,7 +136,7 @@ def test_a_run_resumed_in_the_middle_of_a_schedule_gives_the_same_bits(algorithm
         callback=lambda row: row["step"] >= 2,
     )
     stopped = Record(tmp_path / "run").summary["digest"]
-    resumed = lagrad.resume(tmp_path / "run", problem=problem, algorithm=algorithm).summary["digest"]
+    resumed = lagrad.resume(tmp_path / "run", problem=problem, algorithm=algorithm, steps=7).summary["digest"]
     assert stopped != resumed == run(problem, algorithm, scheduler, 7).summary["digest"]
 
 

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from pathlib import Path
 
 from lagrad.runtime import wire
 
@@ -56,8 +57,12 @@ def _start_afresh(*, p2cread, c2pwrite, errwrite, pass_fds, cwd, env, start_new_
         if given != -1:
             os.dup2(given, standard)
     kept = [2, *sorted(pass_fds), os.sysconf("SC_OPEN_MAX")]
+    pipes = [fd for fd in map(int, os.listdir("/dev/fd")) if fd > 2 and Path(f"/dev/fd/{fd}").is_fifo()]
     for low, high in itertools.pairwise(kept):
         os.closerange(low + 1, high)
+    # At every fork, the libuv in torchrun's store closes the numbers that its pipe had: keep them taken.
+    for number in set(pipes) - set(pass_fds):
+        os.dup2(0, number)
     _inherited.extend([sys.stdout, sys.stderr])
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):

@@ -12,15 +12,20 @@ import torch
 from torch import nn
 
 from lagrad import problems
+from tests.support import probing
 
 
 def pace(*_):
+    if probing():
+        return
     with suppress(FileNotFoundError):
         time.sleep(0.01 + max(time.time() - os.stat("hold").st_mtime, 0) / 15)
 
 
 def mishap():
     """What the file `mishap` asks of the worker that takes it, or `curse` of every worker."""
+    if probing():
+        return
     with suppress(FileNotFoundError):
         os.rename("mishap", "mishap.taken")
         _suffer(Path("mishap.taken").read_text())

@@ -1,11 +1,8 @@
 """Modules of every awkward kind train as they would under torch.optim, and the caller's stay untouched."""
 
 import copy
-import io
 import random
-import weakref
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -16,6 +13,7 @@ from torch.nn.utils import prune
 import lagrad
 from lagrad import algos, schedulers
 from lagrad.errors import BadInput
+from lagrad.launch import pickling
 from lagrad.problems import Sample, Supervised
 
 CPU = torch.device("cpu")
@@ -127,16 +125,16 @@ def assert_alike(model, expected, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_steps_on_fresh_replicas_equal_plain_pytorch(name, fused):
     problem = built(name)
-    x, buffers = problem.initial(), problem.read_buffers()
+    x, buffers = problem.initial(), {}
     for step in range(3):
         replica, spare = problem.replica(CPU), torch.full_like(x, torch.nan)
-        replica.write_buffers(buffers)
+        replica.buffers.set(buffers)
         if fused:
             replica.add_gradient(x, Sample(0, step), x, -LR, spare)
         else:
             replica.gradient(x, Sample(0, step), spare)
             x.add_(spare, alpha=-LR)
-        buffers = replica.read_buffers()
+        buffers = replica.buffers.changed()
     assert_alike(problem.model_at(x, buffers), by_torch(name, 3), name)
     torch.testing.assert_close(tensors(problem.model), tensors(built(name).model), atol=0, rtol=0)
 
@@ -151,25 +149,24 @@ def test_a_run_equals_plain_pytorch_with_the_same_bits_on_processes(name):
     assert_alike(process.model, by_torch(name, 3), name)
 
 
+@pytest.mark.parametrize("backend", ["inline", "process"])
 @pytest.mark.parametrize("name", SELF_WRITING)
-def test_a_module_that_writes_its_weights_changes_neither_x_nor_the_original(name):
-    problem, reference = built(name), built(name).model
-    loss(reference, problem.train.tensors).backward()
-    expected = torch.cat([p.grad.flatten() for p in reference.parameters() if p.requires_grad])
-    replica, x = problem.replica(CPU), problem.initial()
-    for step in range(3):
-        replica.gradient(x, Sample(0, step), out := torch.empty_like(x))
-        replica.evaluate(x)
-        torch.testing.assert_close(out, expected)
-    assert torch.equal(x, built(name).initial())
+def test_what_a_module_writes_to_its_weights_stays_as_in_a_plain_loop(name, backend):
+    problem = built(name)
+    result = lagrad.run(problem, algos.DelayedSGD(lr=LR), "path", steps=3, backend=backend)
+    assert_alike(result.model, by_torch(name, 3), name)
     torch.testing.assert_close(tensors(problem.model), tensors(built(name).model), atol=0, rtol=0)
 
 
-def test_a_clamp_that_bites_only_later_does_not_reach_x():
-    replica = built("clipped").replica(CPU)
-    for step, value in enumerate((0.0, 1.0)):
-        x = torch.full((12,), value)
-        replica.gradient(x, Sample(0, step), torch.empty(12))
+@pytest.mark.parametrize("schedule", ["delay:tau=8", "async:machines=8"])
+def test_stale_tasks_that_each_clamp_a_weight_do_not_overshoot(schedule):
+    problem = built("clipped")
+    result = lagrad.run(problem, algos.DelayedSGD(lr=1e-9), schedule, steps=200, backend="inline")
+    torch.testing.assert_close(result.model.weight, problem.model.weight.clamp(-0.1, 0.1), atol=0.03, rtol=0)
+
+
+def test_a_call_on_the_users_own_problem_leaves_its_point_alone():
+    built("clipped").gradient(x := torch.ones(12), Sample(0, 0), torch.empty(12))
     assert x.tolist() == [1] * 12
 
 
@@ -183,22 +180,15 @@ def test_the_flat_vector_holds_tied_parameters_once_and_frozen_ones_not_at_all()
     assert theirs.isdisjoint(t.untyped_storage().data_ptr() for t in tensors(model).values())
 
 
-def test_a_replica_borrows_x_without_a_copy_and_gives_it_back():
-    seen = []
-
-    def spying(model, batch):
-        # Not in the first call, where asking for an address would count as a write.
-        seen.append(bool(seen) and (model.unused.weight.data_ptr(), model.frozen.weight.data_ptr()))
-        return loss(model, batch)
-
-    problem = Supervised(Odd(), spying, (ROWS,))
-    replica, x = problem.replica(CPU), torch.from_numpy(block := problem.initial().numpy().copy())
-    for step in range(2):
-        replica.gradient(x, Sample(0, step), torch.empty_like(x))
-    assert seen[-1] == (x.data_ptr(), problem.model.frozen.weight.data_ptr())
-    alive = weakref.ref(block)
-    del x, block
-    assert alive() is None
+def test_a_replica_shares_large_data_and_frozen_weights_until_it_writes_to_them():
+    model = nn.Sequential(nn.Linear(600, 600).requires_grad_(False), nn.Linear(600, 1))
+    problem = Supervised(model, loss, (numbers(500, 600),))
+    replica, before = problem.replica(CPU), model[0].weight.clone()
+    assert replica.train.tensors[0].data_ptr() == problem.train.tensors[0].data_ptr()
+    assert replica.model[0].weight.const_data_ptr() == model[0].weight.const_data_ptr()
+    replica.model[0].weight.data.zero_()
+    assert torch.equal(model[0].weight, before)
+    assert list(replica.buffers.changed()) == ["0.weight float32 frozen"]
 
 
 @pytest.mark.parametrize(("root", "expected"), [(True, [True, False]), (False, [True, True])])
@@ -221,8 +211,7 @@ def test_calls_train_but_respect_submodules_put_in_eval(root, expected):
 def test_a_used_problem_survives_pickling():
     problem = built("odd")
     problem.gradient(x := problem.initial(), Sample(0, 0), before := torch.empty_like(x))
-    torch.save(problem, file := io.BytesIO(), pickle_module=cloudpickle)
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    loaded = pickling.loads(pickling.dumps(problem))
     loaded.replica(CPU).gradient(x, Sample(0, 0), after := torch.empty_like(x))
     assert torch.equal(before, after)
 
@@ -233,8 +222,8 @@ def test_a_buffer_that_grows_is_named():
     model.register_forward_pre_hook(lambda self, x: setattr(self, "history", self.history.repeat(2)))
     replica = Supervised(model, loss, (ROWS,)).replica(CPU)
     replica.gradient(x := replica.initial(), Sample(0, 0), x.clone())
-    with pytest.raises(BadInput, match="buffer history of Linear changed its size"):
-        replica.read_buffers()
+    with pytest.raises(BadInput, match="buffer history changed its size"):
+        replica.buffers.changed()
 
 
 @pytest.mark.parametrize(
@@ -297,4 +286,4 @@ def test_a_replica_on_the_gpu_agrees(name):
     replica, x = problem.replica(cuda), problem.initial().to(cuda)
     for step in range(3):
         replica.add_gradient(x, Sample(0, step), x, -LR, x.clone())
-    assert_alike(problem.model_at(x, replica.read_buffers()), by_torch(name, 3), "mixed")
+    assert_alike(problem.model_at(x, replica.buffers.changed()), by_torch(name, 3), "mixed")

@@ -43,7 +43,7 @@ def test_metrics_by_shard_and_their_weighted_mean():
 def test_shards_are_evaluated_with_the_buffers_of_the_run():
     shard = replace(centred(0, size=2), model=nn.BatchNorm1d(1, eps=1e-12))
     replica = Sharded([shard, shard]).replica(CPU)
-    replica.write_buffers({"float32": torch.tensor([-2.0, 1.0])})
+    replica.buffers.set({"*running_mean float32": torch.tensor([-2.0])})
     assert replica.evaluate(shard.initial())["loss_by_shard"] == pytest.approx([9, 9])
 
 

@@ -142,7 +142,7 @@ def test_regression_has_no_accuracy_and_evaluation_draws_nothing():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_the_training_loss_is_taken_on_evenly_spaced_examples():
+def test_the_training_loss_is_taken_on_a_fixed_random_sample():
     seen = []
 
     def loss(model, batch):
@@ -151,7 +151,11 @@ def test_the_training_loss_is_taken_on_evenly_spaced_examples():
 
     problem = replace(numbered(30_000, 4000), loss=loss)
     problem.evaluate(problem.initial())
-    assert torch.equal(torch.cat(seen), torch.arange(0, 30_000, 3))
+    problem.evaluate(problem.initial())
+    first, second = torch.cat(seen).chunk(2)
+    assert torch.equal(first, second)
+    assert len(first.unique()) == 10_000
+    assert (first % 3).bincount().min() > 3100  # evenly spaced rows would all have one remainder
     assert max(map(len, seen)) == 4000
 
 

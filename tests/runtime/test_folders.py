@@ -258,7 +258,7 @@ def test_a_replay_that_differs_says_by_how_much(tmp_path, caplog):
     first = run(tmp_path / "run", problem=slope(1)).summary
     same = lagrad.replay(tmp_path / "run", slope(1)).summary
     assert (same["replay"], same["warnings"]) == ({"recorded_digest": first["digest"], "distance": 0}, [])
-    other = lagrad.replay(tmp_path / "run", slope(1.25), out=tmp_path / "other").summary
+    other = lagrad.replay(tmp_path / "run", slope(1.25), out=tmp_path / "other", accept_changes=True).summary
     assert other["replay"]["distance"] == pytest.approx(2 * 40 * 0.05 * 0.25, rel=1e-5)
     assert "at distance 1 from the recorded one, whose norm is 4" in caplog.text
     assert lagrad.Record(tmp_path / "other").summary["warnings"] == other["warnings"] != []

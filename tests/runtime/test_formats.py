@@ -9,6 +9,7 @@ import torch
 import lagrad
 from lagrad.analysis.audit import audit
 from lagrad.analysis.report import report
+from tests.runtime.formats import pieces
 
 FOLDERS = Path(__file__).parent / "formats"
 SAMPLES = sorted(FOLDERS.glob("*[0-9]"))
@@ -25,8 +26,8 @@ def test_a_released_folder_is_audited_replayed_and_extended(sample, tmp_path):
     settings = lagrad.Record(folder).settings
 
     def anew(steps):
-        pieces = settings.problem, settings.algorithm, settings.schedule
-        return lagrad.run(*pieces, steps=steps, backend="inline").x
+        specs = settings.problem, settings.algorithm, settings.schedule
+        return lagrad.run(*specs, steps=steps, backend="inline").x
 
     assert audit(folder).passed
     torch.testing.assert_close(lagrad.replay(folder).x, anew(settings.steps))
@@ -48,3 +49,30 @@ def test_a_released_free_run_that_ended_with_its_stragglers_stays_as_it_is_and_g
     assert longer.metrics == lagrad.Record(folder).metrics()
     assert audit(folder).passed
     assert lagrad.replay(folder).summary["digest"] == longer.summary["digest"]
+
+
+@pytest.mark.parametrize("sample", sorted(FOLDERS.glob("*-buffers")), ids=lambda sample: sample.name)
+def test_a_released_model_with_buffers_is_replayed_and_extended_twice(sample, tmp_path):
+    folder = shutil.copytree(sample, tmp_path / "run")
+    assert audit(folder).passed
+    report(folder, out=tmp_path / "report.html")
+    assert lagrad.replay(folder, pieces.problem()).summary["replay"]["distance"] < 1e-5
+    for steps in (4, 6, 9):
+        resumed = pieces.run(steps, out=folder, resume=True).model
+        torch.testing.assert_close(
+            resumed.state_dict(), pieces.run(steps, backend="inline").model.state_dict()
+        )
+    assert [e["step"] for e in lagrad.Record(folder).events() if e["event"] == "resumed"] == [4, 6]
+
+
+@pytest.mark.parametrize("sample", sorted(FOLDERS.glob("*-attach")), ids=lambda sample: sample.name)
+def test_a_released_folder_of_attach_goes_on(sample, tmp_path):
+    folder = shutil.copytree(sample, tmp_path / "run")
+    assert audit(folder).passed
+    report(folder, out=tmp_path / "report.html")
+    resumed = pieces.loop(10, out=folder, resume=True)
+    torch.testing.assert_close(resumed.state_dict(), pieces.loop(10).state_dict())
+    assert lagrad.Record(folder).summary["calls"]["f"] == 10
+    assert [event["step"] > 0 for event in lagrad.Record(folder).events() if event["event"] == "resumed"] == [
+        True
+    ]

@@ -16,7 +16,7 @@ from lagrad.algos import Algorithm, Result
 from lagrad.analysis.audit import audit
 from lagrad.analysis.graph import Graph
 from lagrad.schedulers import Async, Delay, Helpers, Intermittent, Layer, Path
-from tests.support import Probe, events, noisy
+from tests.support import Probe, events, noisy, probing
 
 JITTER = ["exponential:ms=1", "slow:machine=1,ms=3"]
 
@@ -24,8 +24,9 @@ JITTER = ["exponential:ms=1", "slow:machine=1,ms=3"]
 @pytest.mark.parametrize("workers", [1, 3, 8])
 def test_workers_see_exactly_the_point_of_tau_nodes_ago(tmp_path, workers):
     def grad(x, rng):  # with a step of 1, x counts the updates
-        with open(tmp_path / f"{os.getpid()}.seen", "a") as file:
-            print(int(x[0]), int(x[-1]), file=file)
+        if not probing():
+            with open(tmp_path / f"{os.getpid()}.seen", "a") as file:
+                print(int(x[0]), int(x[-1]), file=file)
         return -torch.ones_like(x)
 
     problem = problems.Function(

@@ -79,7 +79,7 @@ def test_the_search_starts_at_the_last_checkpoint_which_is_finite(tmp_path, monk
 
 
 class Swelling(nn.Linear):
-    """Its statistic overflows in the fourth call, and spoils the fifth."""
+    """Its statistic overflows in the fourth call, and would spoil the fifth."""
 
     def __init__(self):
         super().__init__(1, 1)
@@ -93,12 +93,13 @@ class Swelling(nn.Linear):
         return output
 
 
-def test_a_model_whose_statistics_overflow_is_kept_from_before_that():
+def test_statistics_that_overflow_keep_their_last_finite_value():
     problem = problems.Supervised(Swelling(), nn.functional.mse_loss, (torch.ones(2, 1),) * 2, 2)
-    with pytest.raises(lagrad.Diverged) as caught:
-        lagrad.run(problem, SGD, "path", steps=50, backend="inline")
-    assert caught.value.result.summary["output"]["released"] == 3
-    assert caught.value.result.model.scale.item() == 2.0**120
+    result = lagrad.run(problem, SGD, "path", steps=50, backend="inline")
+    assert result.summary["warnings"] == [
+        "the buffers *scale float32 turned NaN or infinite in 47 tasks, and were left out of those"
+    ]
+    assert result.model.scale.item() == 2.0**120
 
 
 def test_a_point_that_is_not_finite_meets_no_goal():

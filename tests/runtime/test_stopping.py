@@ -32,8 +32,11 @@ def test_evaluation_holds_up_neither_the_loop_nor_its_checkpoint(tmp_path):
         def evaluate(self, x):
             return {"loop_had_ended": waiters[0].wait(60)}
 
-        def __reduce__(self):  # workers get a plain problem
-            return noisy, (1,)
+        def __reduce__(self):  # workers get a plain problem, and evaluation this one
+            kind = (
+                SlowToEvaluate if threading.current_thread().name.startswith("lagrad") else problems.Function
+            )
+            return kind, ([0.0], None, self._grad)
 
     class Telling(algos.DelayedSGD):
         def tell(self, state, result):

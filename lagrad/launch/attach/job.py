@@ -210,7 +210,7 @@ def _joined(
         pool = Pool()
         contact = hosting.contact_of(launch, endpoint, keys, launch.host_identity, None)
         uplink = stack.enter_context(closing(Uplink(contact, pool)))
-        welcome = uplink.join(is_worker=True, seat=seat)
+        welcome = uplink.join(is_worker=True, seat=seat, needs_reference=True)
         if not isinstance(welcome, Welcome):
             raise RunFailed("the run ended before this rank joined")
         rank = Rank(launch.plan, model, objects, uplink, pool, welcome.number)

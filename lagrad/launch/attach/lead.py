@@ -12,6 +12,7 @@ from lagrad.launch.attach.rounds import Rounds
 from lagrad.launch.checked import Launch
 from lagrad.launch.crew import private_directory
 from lagrad.launch.hosting import reserve_descriptors
+from lagrad.launch.probing import reference, with_probe
 from lagrad.launch.run import finish
 from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
@@ -31,7 +32,6 @@ class Lead(threading.Thread):
     def __init__(self, launch: Launch) -> None:
         super().__init__(name="lagrad-coordinator", daemon=True)
         self.error: Exception | None = None
-        self._launch = launch
         self._began = time.monotonic()
         self._journal, options = Journal(), launch.options
         self._keys = Keys.load() if launch.workers > 1 else None
@@ -42,10 +42,12 @@ class Lead(threading.Thread):
             else:
                 self._journal, self._origin = origins.open_folder(launch, Path(options.out), None)
             stack.enter_context(closing(self._journal))
+            self._launch = with_probe(launch, self._origin.start)
             self._directory = stack.enter_context(ExitStack())
             private = private_directory()
             self._directory.callback(shutil.rmtree, private, ignore_errors=True)
             self._hub = Hub(Pool(), launch.host_identity, options.liveness_timeout, self._journal.event)
+            self._hub.reference = reference(self._launch)
             self.endpoint = self._hub.bind(f"ipc://{private}/hub")
             self._stack = stack.pop_all()
 
@@ -76,7 +78,7 @@ class Lead(threading.Thread):
             plan,
             roster,
             journal,
-            Monitor(Evaluator(plan.problem, CPU, threaded=False), journal, 0, None, optional=False),
+            Monitor(Evaluator(plan, CPU, threaded=False), journal, 0, None, optional=False),
             limits_of(options),
             CPU,
             self._origin.start,

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from lagrad.algos import LocalMethod
 from lagrad.algos.base import Task
 from lagrad.errors import BadInput, RunFailed
-from lagrad.problems import flat
-from lagrad.problems.base import Buffers
-from lagrad.runtime.messages import Failure, Finish, Memory, Message, Recall, Wish
+from lagrad.problems import flat, writes
+from lagrad.problems.buffers import Buffers, ModuleBuffers
+from lagrad.problems.probe.replica import Part
+from lagrad.runtime.messages import Failure, Finish, Memory, Message, Recall, Reference, Wish
 from lagrad.runtime.uplink import Disconnected, Uplink
 from lagrad.workers.oracle import CountingOracle
 from lagrad.workers.pool import CPU, Pool
 from lagrad.workers.runner import Plan, Runner
-from lagrad.workers.task import Job, Report, Tensors, marked, take_buffers
+from lagrad.workers.task import Job, Report, Tensors, take_buffers
 from lagrad.workers.tree import Packed, pack, saved_part, unpack
 
 LAST_WORDS_SECONDS = 2
@@ -38,6 +39,7 @@ class Round:
     job: Job
     task: Task
     inputs: Tensors
+    changed: set[str]  # the buffers that came with it
     oracle: CountingOracle
     y: Tensor
     began: float
@@ -71,7 +73,8 @@ class Rank:
         self._uplink = uplink
         self._runner = Runner(plan, CPU, pool)
         self._parameters = list(flat.trainable(model).values())
-        self._buffers = flat.FlatBuffers(model)
+        self._buffers = ModuleBuffers(model)
+        self._start: Buffers = {}  # rank 0's at the beginning; only those that have changed since travel
 
     def next_round(self) -> None:
         """Wait for a task and set the model to its first point, or to the result if the run is over."""
@@ -80,12 +83,13 @@ class Rank:
             self._conclude(message, tensors)
             return
         inputs = self._runner.inputs(tensors)
-        self.point = inputs["x"], take_buffers(inputs)
-        oracle = self._runner.oracle(message, self._plan.problem)
+        changed = take_buffers(inputs)
+        self.point = inputs["x"], self._start | changed
+        oracle = self._runner.oracle(message, Part(self._plan.problem, []))
         task = Task(slot=message.slot, **message.values, **inputs)
         y = self._algorithm.begin(oracle, task)
         self._load(y, self.point[1])
-        self.round = Round(message, task, inputs, oracle, y, time.monotonic())
+        self.round = Round(message, task, inputs, set(changed), oracle, y, time.monotonic())
 
     def exchange(self) -> None:
         try:
@@ -153,7 +157,12 @@ class Rank:
         report, outputs = self._runner.finish(now.job, now.oracle, result, now.inputs, now.samples)
         report.finished = time.monotonic()
         report.seconds = report.finished - now.began
-        self._uplink.send(report, outputs | marked(self._buffers.read()))
+        buffers = {
+            key: values
+            for key, values in self._buffers.read().items()
+            if key in now.changed or not writes.same_values(values.cpu(), self._start[key])
+        }
+        self._uplink.send(report, outputs | self._runner.sendable(report, buffers, self.point[1]))
         self.rounds += 1
 
     def _receive(self, leaving: bool = False) -> tuple[Job | Finish, Tensors]:
@@ -169,6 +178,8 @@ class Rank:
                 raise RunFailed(f"the coordinator ended the run: {message.error or 'it is over'}")
             if isinstance(message, Job | Finish):
                 return message, tensors
+            if isinstance(message, Reference):
+                self._start = unpack(Packed(message.skeleton, tensors))["buffers"]
             if isinstance(message, Memory):
                 self._restore(unpack(Packed(message.skeleton, tensors)))
             self.recalled |= isinstance(message, Recall)
@@ -186,7 +197,7 @@ class Rank:
 
     def _conclude(self, finish: Finish, tensors: Tensors) -> None:
         result = unpack(Packed(finish.skeleton or "", tensors))
-        self.point = result["x"], result["buffers"]
+        self.point = result["x"], self._start | result["buffers"]
         self._load(*self.point)
 
     def _is_at(self, x: Tensor) -> bool:

@@ -14,6 +14,7 @@ from lagrad.runtime.loop import Coordinator
 from lagrad.runtime.session import Session
 from lagrad.runtime.supervisor import Course
 from lagrad.schedulers import Async, Program, Slot
+from lagrad.workers.task import is_finite
 from lagrad.workers.tree import Packed, pack, unpack
 
 _LONG_AGO = -(2**62)
@@ -32,7 +33,7 @@ class Rounds(Session):
         self.transport.on_metrics, self.transport.on_loss = self._record, self._mourn
         if isinstance(scheduler, Async):
             self.program = functools.partial(_passing_over, scheduler, absent)
-        self._kept = LastFinite(unpack(self.start)["buffers"])
+        self._kept = LastFinite()
 
     @property
     def free(self) -> bool:
@@ -64,7 +65,7 @@ class Rounds(Session):
                 self.transport.recall(functools.partial(self._save, captured))
 
     def find_last_finite(self) -> Snapshot | None:
-        return None if self._kept.is_finite(self.coordinator) else self._kept.snapshot
+        return None if is_finite(self.coordinator.output()) else self._kept.snapshot
 
     def _save(self, captured: Packed, memories: Memories) -> None:
         tree = unpack(captured, self.device)

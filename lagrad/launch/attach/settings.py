@@ -19,7 +19,8 @@ from lagrad.launch.prepare import prepare
 from lagrad.launch.sessions import limits_of
 from lagrad.launch.torchrun import Ranks
 from lagrad.problems import Problem, flat
-from lagrad.problems.base import Buffers, Parameter
+from lagrad.problems.base import Parameter
+from lagrad.problems.buffers import Buffers
 from lagrad.problems.supervised import model_identity
 from lagrad.schedulers import Async, Scheduler
 from lagrad.workers.tree import check_packable
@@ -36,15 +37,17 @@ class OwnLoop(Problem):
 
     model: nn.Module
     offers = frozenset({"steps"})
+    runs_user_code = False  # lagrad never calls it
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model
 
     def initial(self) -> Tensor:
         return flat.flatten(self.model)
 
     def layout(self) -> list[Parameter]:
         return flat.layout_of(self.model)
-
-    def read_buffers(self) -> Buffers:
-        return {key: values.cpu() for key, values in flat.FlatBuffers(self.model).read().items()}
 
     def model_at(self, x: Tensor, buffers: Buffers) -> nn.Module:
         return flat.unflatten(self.model, x, buffers)

@@ -13,6 +13,7 @@ def worker(
     algo: str | None = None,
     device: str | None = None,
     wait_timeout: float = Options.wait_timeout,
+    accept_changes: bool = False,
 ) -> None:
     """Lend this host's workers to a run that listens elsewhere, until it ends. Either may start first.
 
@@ -26,8 +27,10 @@ def worker(
         algo: Likewise the algorithm.
         device: cpu, cuda or cuda:N. By default as the run says.
         wait_timeout: Seconds to wait for the coordinator.
+        accept_changes: Join although the model's code, the loss or the data differ from the coordinator's.
     """
     own = {"connect": connect, "local_workers": workers, "machines": machines, "wait_timeout": wait_timeout}
+    own["accept_changes"] = accept_changes
     Options.of(own)
     with lagrad.warm():
         from lagrad.launch.again import rebuild

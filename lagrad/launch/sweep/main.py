@@ -18,12 +18,14 @@ from lagrad.errors import BadInput, RunFailed, check_count
 from lagrad.launch import catalog
 from lagrad.launch.crew import warm
 from lagrad.launch.options import check_folder
-from lagrad.launch.process_state import TorchFlags, usable_cores
+from lagrad.launch.process_state import usable_cores
 from lagrad.launch.sweep import fingerprint
 from lagrad.launch.sweep.plan import BUDGETS, TARGETS, Arm, Candidate, candidates, seed_list
 from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, loss_ceiling, tabulate
 from lagrad.launch.sweep.trials import Trial, in_pool, in_turn
 from lagrad.problems import Problem
+from lagrad.problems.flags import TorchFlags
+from lagrad.problems.probe.replica import Replica, Start
 from lagrad.records import Record
 from lagrad.runtime import storage
 
@@ -95,7 +97,7 @@ def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, fl
         metric = TARGETS[name]
     if metric == "accuracy" and not 0 <= (level or 0) <= 1:
         raise BadInput(f"target_accuracy is a fraction from 0 to 1, not {level}")
-    metrics = {**problem.replica(torch.device("cpu")).evaluate(problem.initial())}
+    metrics = {**Replica(problem, torch.device("cpu"), Start()).evaluate(problem.initial(), {})}
     metrics["gap"] = None if problem.constants.optimum is None else metrics.get("loss")
     if metrics.get(metric) is None:
         raise BadInput(f"the sweep would compare runs by their {metric}, which this problem does not give")

@@ -1,7 +1,6 @@
 """A sweep's runs: where each is kept, and running them in turn or in a pool."""
 
 import os
-import pickle
 import shutil
 import threading
 import time
@@ -12,10 +11,10 @@ from pathlib import Path
 
 from lagrad.errors import BadInput, Diverged
 from lagrad.launch import pickling
-from lagrad.launch.process_state import TorchFlags
 from lagrad.launch.run import run
 from lagrad.launch.sweep.plan import Candidate
 from lagrad.problems import Problem
+from lagrad.problems.flags import TorchFlags
 
 _ENDING = "ending.txt"
 
@@ -87,8 +86,8 @@ def _join(parent: int, flags: TorchFlags, problem: bytes) -> None:
     global _problem
     threading.Thread(target=leave_with_parent, daemon=True).start()
     flags.apply()
-    _problem = pickle.loads(problem)
+    _problem = pickling.loads(problem)
 
 
 def _run(trial: bytes) -> None:
-    pickle.loads(trial).run(_problem)
+    pickling.loads(trial).run(_problem)
