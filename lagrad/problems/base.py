@@ -104,6 +104,11 @@ class Problem(Searched):
         """As `evaluate`, but on as little data as shows that evaluation works."""
         return self.evaluate(x)
 
+    @property
+    def rehearsals(self) -> float:
+        """How many times the work of `rehearse` an evaluation is."""
+        return 1
+
     def replica(self, device: torch.device) -> Self:
         """An instance on `device` whose use leaves this one, and the caller's model, untouched."""
         return (copied(self) if self.runs_user_code else self).placed(device)

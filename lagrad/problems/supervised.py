@@ -151,6 +151,11 @@ class Supervised(Problem):
     def rehearse(self, x: Tensor) -> dict[str, Any]:
         return self._measure(x, self.batch_size, self.batch_size)
 
+    @property
+    def rehearsals(self) -> float:
+        sizes = min(self.size, EVALUATED_EXAMPLES), 0 if self.test is None else len(self.test)
+        return sum(sizes) / sum(min(size, self.batch_size) for size in sizes)
+
     def model_at(self, x: Tensor, buffers: Buffers) -> nn.Module:
         return flat.unflatten(self.model, x, buffers)
 

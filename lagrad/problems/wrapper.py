@@ -55,6 +55,10 @@ class Wrapper(Problem):
     def rehearse(self, x: Tensor) -> dict[str, Any]:
         return self.target.rehearse(x)
 
+    @property
+    def rehearsals(self) -> float:
+        return self.target.rehearsals
+
     def placed(self, device: torch.device, plain: bool = False) -> Self:
         placed = copy.copy(self)
         placed.target = self.target.placed(device, plain)

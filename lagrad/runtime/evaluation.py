@@ -33,6 +33,7 @@ class Evaluator:
 
     def __init__(self, plan: Plan, device: torch.device, threaded: bool) -> None:
         self.seconds = 0.0
+        self.expected_seconds = plan.probe.evaluation_seconds
         self._plan = plan
         self._device = device
         self._thread = (

@@ -25,6 +25,7 @@ The promise is a tenth. The rest is for what no timer here sees: the caches and 
 
 UNASKED_SECONDS = 0.1  # they may always take this much, so that a short run has its curves too
 
+CHEAP_SECONDS = 2.0  # the curves of a run that could afford none still begin at its start, if it costs less
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
@@ -47,6 +48,7 @@ class Monitor:
         self._copy_seconds = 0.0
         self._spent_before = 0.0  # until the latest snapshot
         self._spare: Tensor | None = None  # new memory would cost several times the copy
+        self._postponed: Snapshot | None = None  # the first, until the run can afford it
 
     def observe(self, coordinator: Coordinator) -> None:
         if self.reached or self.failure or coordinator.ledger.steps <= self._last["step"]:
@@ -54,9 +56,12 @@ class Monitor:
         began, spent = time.monotonic(), self._copy_seconds + self.evaluator.seconds
         allowance = max(UNASKED_SECONDS, UNASKED_SHARE * (began - self._began))
         # The next is taken to cost what the last one did.
-        if self._optional and (self.evaluator.busy or spent + (spent - self._spent_before) > allowance):
+        cost = spent - self._spent_before if self.evaluator.seconds else self.evaluator.expected_seconds
+        if self._optional and (self.evaluator.busy or spent + cost > allowance):
+            if self._last["step"] < 0:
+                self._postponed = self._snapshot(coordinator)
             return
-        snapshot = self._snapshot(coordinator)
+        snapshot, self._postponed = self._postponed or self._snapshot(coordinator), None
         self._spent_before = spent
         self._copy_seconds += time.monotonic() - began
         self.evaluator.submit(snapshot)
@@ -71,6 +76,8 @@ class Monitor:
 
     def final(self, coordinator: Coordinator, earlier: Snapshot | None = None) -> Snapshot:
         """Evaluate the run's output: the snapshot that met the goal, or `earlier`, or the last state."""
+        if self._postponed and self.evaluator.expected_seconds < CHEAP_SECONDS:
+            self.evaluator.submit(self._postponed)
         self.poll(wait=True)
         if self.reached:
             return self.reached
@@ -87,6 +94,7 @@ class Monitor:
             "last": self._last,
             "reached": self.reached,
             "waiting": waiting,
+            "postponed": self._postponed,
         }
 
     def restore(self, state: dict[str, Any] | None) -> None:
@@ -95,7 +103,9 @@ class Monitor:
         count = state.get("evaluations", len(state.get("rows", ()))) if state else 0
         self.rows = self.rows[:count] if count <= len(self.rows) else self._journal.recorded_metrics(count)
         self._last: dict[str, Any] = state["last"] if state else {"step": -1, "loss_sum": 0.0, "losses": 0}
-        self.reached = self.reason = None
+        self.reached = self.reason = self._postponed = None
+        if state and state.get("postponed"):
+            self._postponed = Snapshot(*state["postponed"])
         if state and state["reached"]:
             self._judge(Snapshot(*state["reached"]))  # a resumed run may have another goal
         for snapshot in state["waiting"] if state else ():

@@ -130,3 +130,26 @@ def test_evaluations_that_only_fill_the_curves_take_at_most_a_tenth(tmp_path, mo
     result = lagrad.run(Slow([0.0], grad=lambda x, rng: x), Timed(0.1), "path", **options)
     assert len(result.metrics) > 5
     assert spent[costly] <= 0.1 * spent["training"]
+
+
+@pytest.mark.parametrize(("steps", "first_rows"), [(50, [50]), (500, [0])])
+def test_even_the_first_evaluation_waits_until_the_run_can_afford_it(
+    tmp_path, monkeypatch, steps, first_rows
+):
+    """The clock is the test's own: an update takes a second, and an evaluation ten."""
+    updates, evaluated_after = [], []
+
+    class Timed(lagrad.algos.DelayedSGD):
+        def tell(self, state, result):
+            updates.append(1)
+
+    def value(x):
+        evaluated_after.append(len(updates))
+        return 1.0
+
+    monkeypatch.setattr(time, "monotonic", lambda: len(updates) + 10 * len(evaluated_after))
+    problem = problems.Function([0.0], grad=lambda x, rng: x, value=value)
+    options = {"steps": steps, "backend": "inline", "out": tmp_path, "checkpoint_seconds": 0}
+    result = lagrad.run(problem, Timed(0.1), "path", **options)
+    assert [row["step"] for row in result.metrics[:1]] == first_rows
+    assert min(evaluated_after) >= min(steps, 100)

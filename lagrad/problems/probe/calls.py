@@ -32,6 +32,7 @@ class Probe:
     seed: int = 0
     addresses: tuple[Address, ...] = ()
     readings: Readings | None = None
+    evaluation_seconds: float = 0.0  # an estimate, from one batch
     explores: bool = True  # False for a problem that fails anywhere but at its first point and sample
 
     def read(self, replica: Replica, turn: int = 0) -> Readings:

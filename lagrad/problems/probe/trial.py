@@ -1,5 +1,6 @@
 """Try a problem before its run, and refuse it unless a copy trains as the problem itself does."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -55,7 +56,8 @@ def probed(
         if difference := probe.difference(trial.replica, trial.first, plain):
             raise _unlike_its_copy(problem, difference)
         readings = Readings(trial.first.device, trial.first.parts, trial.evaluation)
-        return replace(probe, readings=readings), trial.difference(expected) if expected else None
+        probe = replace(probe, readings=readings, evaluation_seconds=trial.evaluation_seconds)
+        return probe, trial.difference(expected) if expected else None
 
 
 class _Trial:
@@ -64,6 +66,7 @@ class _Trial:
     def __init__(self, problem: Problem, device: torch.device, probe: Probe, evaluates: bool) -> None:
         self.replica = replica = Replica(problem, device, probe.start)
         self.probe = probe
+        self.evaluation_seconds = 0.0
         self.evaluation = self._rehearse() if evaluates else None
         for address in probe.addresses:
             replica.part(*address)
@@ -105,12 +108,14 @@ class _Trial:
     def _rehearse(self) -> Reading:
         assert self.probe.start.x is not None
         try:
-            return self.replica.rehearse(self.probe.start.x)
+            began, reading = time.monotonic(), self.replica.rehearse(self.probe.start.x)
         except BadInput:
             raise
         except Exception as error:
             self.probe.read(self.replica)  # if it cannot train either, that is the error to show
             raise BadInput(f"the problem trains, but cannot be evaluated: {cause_of(error)}") from error
+        self.evaluation_seconds = (time.monotonic() - began) * self.replica.problem.rehearsals
+        return reading
 
 
 def _tried(problem: Problem, device: torch.device, probe: Probe, evaluates: bool) -> _Trial | None:
