@@ -341,3 +341,17 @@ def test_an_error_after_a_signal_is_kept_as_the_cause_of_the_interruption(tmp_pa
         signal.signal(signal.SIGTERM, before)
     assert isinstance(caught.value.__cause__, KeyError)
     assert Record(tmp_path).summary["calls"]["f"] == 3
+
+
+def test_a_plateau_schedule_is_saved_without_being_named(tmp_path):
+    def step_size(length, **options):
+        optimizer = sgd(model := network())
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=5)
+        with lagrad.attach(model, optimizer, *ALONE, **options) as job:
+            for number in range(job.steps, length):
+                step(model, optimizer, 0, number)
+                plateau.step(1.0)
+        return optimizer.param_groups[0]["lr"]
+
+    assert step_size(4, out=tmp_path) == 0.05
+    assert step_size(8, out=tmp_path, resume=True) == step_size(8) == pytest.approx(0.005)

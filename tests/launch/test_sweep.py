@@ -289,3 +289,18 @@ def test_a_budget_of_steps_gives_every_arm_the_same_graph_and_a_column_for_each_
     assert list(best["lr"][:2]) == [0.1, 0.1]
     assert best["steps_to_target"].iloc[0] == 8  # 0.81^8 / 2 is the first loss under 0.1
     assert found.curves["steps"].max() == 40
+
+
+def test_runs_are_not_reused_once_a_file_that_they_open_as_they_go_has_changed(tmp_path):
+    def centre():
+        return float((tmp_path / "".join(["cen", "tre"])).read_text())
+
+    def loss_after(text):
+        (tmp_path / "centre").write_text(text)
+        problem = lagrad.problems.Function(
+            [0.0], grad=lambda x, rng: x - centre(), value=lambda x: (x - centre()).square().sum()
+        )
+        arms = {"sgd": lagrad.Arm("delayed-sgd:lr=0.5", "path")}
+        return lagrad.sweep(problem, arms, steps=1, seeds=1, jobs=1, out=tmp_path / "out").runs["loss"].item()
+
+    assert (loss_after("2"), loss_after("4")) == (1, 4)

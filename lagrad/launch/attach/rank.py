@@ -24,6 +24,8 @@ from lagrad.workers.task import Job, Report, Tensors, take_buffers
 from lagrad.workers.tree import Packed, pack, saved_part, unpack
 
 LAST_WORDS_SECONDS = 2
+FOUND = "found by lagrad: "
+"""Begins the names of objects that are saved without the user naming them. A checkpoint may lack them."""
 
 
 class Stateful(Protocol):
@@ -185,10 +187,14 @@ class Rank:
             self.recalled |= isinstance(message, Recall)
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        if saved["objects"].keys() != self._objects.keys():
-            raise BadInput(f"the checkpoint holds {sorted(saved['objects'])}, not {sorted(self._objects)}")
+        theirs, ours = (
+            sorted(n for n in of if not n.startswith(FOUND)) for of in (saved["objects"], self._objects)
+        )
+        if theirs != ours:
+            raise BadInput(f"the checkpoint holds {theirs}, not {ours}")
         for name, state in saved["objects"].items():
-            self._objects[name].load_state_dict(state)
+            if name in self._objects:
+                self._objects[name].load_state_dict(state)
         self.steps, self.rounds = saved["steps"], saved["rounds"]
         self._runner.remember(self.number, pack(saved["memory"]))
 

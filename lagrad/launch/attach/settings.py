@@ -1,5 +1,6 @@
 """Check that a user's loop and a run fit, and find this process's place in it."""
 
+import gc
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from lagrad.algos import Algorithm, DiLoCo, LocalMethod
 from lagrad.algos.local import Averaging
 from lagrad.errors import BadInput, check_choice, check_count
 from lagrad.launch import catalog
-from lagrad.launch.attach.rank import Stateful
+from lagrad.launch.attach.rank import FOUND, Stateful
 from lagrad.launch.checked import Launch
 from lagrad.launch.prepare import prepare
 from lagrad.launch.sessions import limits_of
@@ -121,7 +122,15 @@ def saved_objects(
             "the optimizer has a step-size schedule, which a resume would start afresh: "
             "pass state={'schedule': schedule}, or checkpoint_seconds=0 for no checkpoints"
         )
-    return {"optimizer": optimizer, **state}
+    plateaus = _plateaus(optimizer) if limits_of(launch.options).keeps else []
+    found = {f"{FOUND}{place}": plateau for place, plateau in enumerate(plateaus)}
+    return {"optimizer": optimizer, **found, **state}
+
+
+def _plateaus(optimizer: torch.optim.Optimizer) -> list[Stateful]:
+    """Each ReduceLROnPlateau of the optimizer. They leave no mark on it, so they are searched for."""
+    kind = torch.optim.lr_scheduler.ReduceLROnPlateau
+    return [item for item in gc.get_objects() if issubclass(type(item), kind) and item.optimizer is optimizer]
 
 
 def _lacks_schedule(optimizer: torch.optim.Optimizer, state: Mapping[str, Stateful], skeleton: str) -> bool:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import track
 
@@ -18,7 +17,7 @@ from lagrad.errors import BadInput, RunFailed, check_count
 from lagrad.launch import catalog
 from lagrad.launch.crew import warm
 from lagrad.launch.options import check_folder
-from lagrad.launch.process_state import usable_cores
+from lagrad.launch.process_state import borrowed, usable_cores
 from lagrad.launch.sweep import fingerprint
 from lagrad.launch.sweep.plan import BUDGETS, TARGETS, Arm, Candidate, candidates, seed_list
 from lagrad.launch.sweep.tables import Goal, Outcome, Sweep, loss_ceiling, tabulate
@@ -28,6 +27,7 @@ from lagrad.problems.flags import TorchFlags
 from lagrad.problems.probe.replica import Replica, Start
 from lagrad.records import Record
 from lagrad.runtime import storage
+from lagrad.workers.pool import CPU
 
 
 def sweep(
@@ -64,10 +64,12 @@ def sweep(
     seeds, problem = seed_list(seeds), catalog.problem(problem)
     options = {"backend": "inline" if max_seconds is None else "process", "checkpoint_seconds": 0, **options}
     methods = candidates(problem, arms, len(seeds), budget, options)
-    goal = _goal(problem, budget, target)
+    with borrowed(1, CPU):
+        first = Replica(problem, CPU, Start()).evaluate(problem.initial(), {})
+    goal = _goal(problem, first, budget, target)
 
     with _folder(out) as folder:
-        trials = list(_trials(problem, methods, seeds, folder))
+        trials = list(_trials(problem, first, methods, seeds, folder))
         due = [trial for trial in trials if trial.ending is None]
         with closing(_run(problem, due, jobs or usable_cores())) as finishing:
             description = f"{len(due)} runs, {len(trials) - len(due)} reused"
@@ -88,7 +90,9 @@ def _given(names: Collection[str], *values: float | None) -> dict[str, float]:
     return given
 
 
-def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, float]) -> Goal:
+def _goal(
+    problem: Problem, first: dict[str, Any], budget: Mapping[str, float], target: Mapping[str, float]
+) -> Goal:
     [(limit, amount)] = budget.items()
     metric, level = "loss" if problem.constants.optimum is None else "gap", None
     for name, level in target.items():
@@ -97,7 +101,7 @@ def _goal(problem: Problem, budget: Mapping[str, float], target: Mapping[str, fl
         metric = TARGETS[name]
     if metric == "accuracy" and not 0 <= (level or 0) <= 1:
         raise BadInput(f"target_accuracy is a fraction from 0 to 1, not {level}")
-    metrics = {**Replica(problem, torch.device("cpu"), Start()).evaluate(problem.initial(), {})}
+    metrics = dict(first)
     metrics["gap"] = None if problem.constants.optimum is None else metrics.get("loss")
     if metrics.get(metric) is None:
         raise BadInput(f"the sweep would compare runs by their {metric}, which this problem does not give")
@@ -127,9 +131,10 @@ def _folder(out: str | Path | None) -> Iterator[Path]:
 
 
 def _trials(
-    problem: Problem, methods: Sequence[Candidate], seeds: Sequence[int], folder: Path
+    problem: Problem, first: dict[str, Any], methods: Sequence[Candidate], seeds: Sequence[int], folder: Path
 ) -> Iterator[Trial]:
-    shared = fingerprint.of_runtime(), fingerprint.fingerprint((problem, TorchFlags()))
+    # The metrics of the first point show a change in files that the problem opens only as it runs.
+    shared = fingerprint.of_runtime(), fingerprint.fingerprint((problem, TorchFlags(), first))
     for method in methods:
         # The name holds the digest, so a run whose inputs have changed simply is not found.
         stem = re.sub(r"[^A-Za-z0-9]+", "-", method.arm)[:40].strip("-") or "arm"
