@@ -19,6 +19,7 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
+OUTPUT = "output.safetensors"
 INITIAL = "initial.safetensors"
 CHECKPOINTS = "checkpoints"
 

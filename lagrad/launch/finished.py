@@ -1,19 +1,24 @@
 """The recorded result of a run that has finished: to return it again, or to compare a replay with it."""
 
 import math
+from contextlib import suppress
 
 import safetensors.torch
 import torch
+from torch import nn
 
 from lagrad import records
 from lagrad.errors import BadInput
 from lagrad.launch.checked import Launch
 from lagrad.launch.result import Result, plain_name
 from lagrad.problems import Problem, flat
-from lagrad.problems.buffers import ModuleBuffers
+from lagrad.problems.buffers import Buffers, ModuleBuffers
 from lagrad.records import Record
-from lagrad.runtime.storage import digest
+from lagrad.runtime import storage
+from lagrad.runtime.journal import Folder
+from lagrad.runtime.migration import migrated
 from lagrad.workers.task import Tensors
+from lagrad.workers.tree import Packed, pack, unpack
 
 ENDINGS = ("max_calls", "max_seconds", "target_loss", "target_accuracy", "target_gap")
 
@@ -26,27 +31,54 @@ def is_finished(launch: Launch, record: Record) -> bool:
     return all(getattr(options, name) == settings.options.get(name) for name in ENDINGS)
 
 
-def recorded_result(record: Record, problem: Problem) -> Result:
-    """The result that the folder holds, with the point and the buffers read from its model."""
-    summary, weights = record.summary or {}, _recorded_weights(record)
-    x, buffers, exact = weights.get("x"), problem.read_buffers(), True
-    if (model := problem.model_at(problem.initial(), buffers)) is not None:
-        for name, tensor in model.state_dict().items():
-            if (saved := weights.get(plain_name(name))) is not None and tensor.layout == torch.strided:
-                tensor.copy_(saved)
-        x, saved_buffers = flat.flatten(model), ModuleBuffers(model)
-        with flat.in_mode(model, training=True):  # frozen weights too, which `forward` may have updated
-            buffers = {
-                name: values.cpu() for name, values in saved_buffers.read(saved_buffers.groups).items()
-            }
-        # A model of mixed dtypes is saved with fewer bits than its point had.
-        exact = all(parameter.dtype == x.dtype for parameter in flat.trainable(model).values())
-    if x is None or (exact and digest(x) != summary["digest"]):
+def beyond_weights(result: Result, weights: Tensors, changed: Buffers) -> Packed | None:
+    """What a state dict may not hold of a result: the buffers that changed, and if need be the point."""
+    x = _point(result.problem, weights)
+    lost = x is None or not torch.equal(x, result.x)  # as where a model of mixed dtypes has fewer bits
+    return pack({"x": result.x if lost else None, "buffers": changed}) if lost or changed else None
+
+
+def recorded_result(record: Record, problem: Problem, first_buffers: Buffers) -> Result:
+    """The result that the folder holds."""
+    summary, weights, path = record.summary or {}, _recorded_weights(record), record.folder / records.OUTPUT
+    try:
+        rest = unpack(storage.load(path)) if path.exists() else {"x": None, "buffers": {}}
+    except storage.Damaged as error:
+        raise BadInput(str(error)) from None
+    x, exact = _point(problem, weights) if rest["x"] is None else rest["x"], True
+    if record.settings.format == 1 and x is not None and problem.module is not None:
+        rest["buffers"] = _buffers_of_format_1(record, problem.module, weights, first_buffers)
+        exact = all(parameter.dtype == x.dtype for parameter in flat.trainable(problem.module).values())
+    if x is None or (exact and storage.digest(x) != summary["digest"]):
         raise BadInput(
             f"{record.folder} has finished, but its {records.MODEL} does not have the recorded digest: "
             "`lagrad replay` with --out makes it again"
         )
-    return Result(x, summary, record.metrics(), record.folder, buffers, problem)
+    return Result(x, summary, record.metrics(), record.folder, first_buffers | rest["buffers"], problem)
+
+
+def _point(problem: Problem, weights: Tensors) -> torch.Tensor | None:
+    """The flat vector of these weights, or None if some are missing."""
+    if problem.module is None:
+        return weights.get("x")
+    x = problem.initial()
+    for place in problem.layout():
+        if (saved := weights.get(plain_name(place.name))) is None or saved.shape != place.shape:
+            return None
+        place.view(x).copy_(saved)
+    return x
+
+
+def _buffers_of_format_1(record: Record, module: nn.Module, weights: Tensors, first: Buffers) -> Buffers:
+    """Those of the state dict, and the others as the last checkpoint has them."""
+    for path in Folder.checkpoints(record.folder)[:1]:
+        with suppress(storage.Damaged):
+            first = first | unpack(migrated(storage.load(path), module), copy=False)["buffers"]
+    model = flat.unflatten(module, flat.flatten(module), first)
+    for name, buffer in model.named_buffers():
+        if buffer.layout == torch.strided:
+            buffer.copy_(weights.get(plain_name(name), buffer))
+    return {name: values.cpu() for name, values in ModuleBuffers(model).read().items()}
 
 
 def compare_replay(record: Record, result: Result) -> None:

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
-from lagrad.problems import copying, mapped, reach, writes
-from lagrad.problems.copying import Attached, Reduced
+from lagrad.problems import mapped, pickler, reach, writes
+from lagrad.problems.pickler import Attached, Reduced
 from lagrad.problems.reach import Reach
 
 
-class _ToProcess(copying.Pickler):
+class _ToProcess(pickler.Pickler):
     """The other process imports the user's modules, and then gets the values that their globals have here."""
 
     def __init__(self, file: Any, graph: Reach, trial: bool = False) -> None:
@@ -32,7 +32,13 @@ class _ToProcess(copying.Pickler):
 
     def reducer_override(self, thing: Any) -> Reduced:
         self.last = thing
-        if isinstance(thing, np.ndarray) and not self._trial and (region := mapped.region_of_array(thing)):
+        if issubclass(type(thing), torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise pickle.PicklingError("TorchScript cannot be pickled")
+        if (
+            issubclass(type(thing), np.ndarray)
+            and not self._trial
+            and (region := mapped.region_of_array(thing))
+        ):
             return mapped.array_in, region
         return super().reducer_override(thing)
 
@@ -44,13 +50,13 @@ class _ToProcess(copying.Pickler):
         return Attached(storage)
 
     def by_name(self, function: FunctionType) -> bool:
-        return copying.is_found_by_name(function)
+        return pickler.is_found_by_name(function)
 
     def module(self, namespace: dict[str, Any]) -> Reduced:
-        if copying.is_importable(namespace):
+        if pickler.is_importable(namespace):
             return importlib.import_module, (namespace["__name__"],)
-        return copying.new_module, (
-            {name: namespace[name] for name in copying.MODULE_FIELDS if name in namespace},
+        return pickler.new_module, (
+            {name: namespace[name] for name in pickler.MODULE_FIELDS if name in namespace},
         )
 
     def imports(self, function: FunctionType) -> list[ModuleType]:
@@ -66,16 +72,16 @@ class _ToProcess(copying.Pickler):
 
     def carried(self, namespace: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
         values = super().carried(namespace, values)
-        return self._replacing(values) if copying.is_importable(namespace) else values
+        return self._replacing(values) if pickler.is_importable(namespace) else values
 
     def settings(self) -> list[tuple[object, dict[str, Any]]]:
         """The modules and classes that the other process imports, each with the attributes to set on it."""
         found: list[tuple[object, dict[str, Any]]] = [(m, {}) for m in self.graph.of_type(ModuleType)]
         for function in self.graph.of_type(FunctionType):
-            if copying.is_importable(home := function.__globals__) and reach.is_users(home):
+            if pickler.is_importable(home := function.__globals__) and reach.is_users(home):
                 found.append((self.globals(home), self._replacing(reach.globals_of(function))))
         for kind in filter(reach.is_users_class, self.graph.of_type(type)):
-            if copying.is_found_by_name(kind):
+            if pickler.is_found_by_name(kind):
                 own = reach.settings_of(kind).items()
                 found.append((kind, self._replacing({k: v for k, v in own if not _is_part_of(kind, v)})))
         return found
@@ -99,17 +105,17 @@ def save(work: object, file: Path | IO[bytes]) -> None:
     """Write `work` in torch's format, whose tensors the reader can map."""
     from torch.utils.serialization import config
 
-    pickler = _ToProcess(stream := io.BytesIO(), graph := Reach(work))
+    writer = _ToProcess(stream := io.BytesIO(), graph := Reach(work))
     try:
-        pickler.dump((pickler.settings(), work))
-    except (TypeError, AttributeError, RuntimeError, ValueError, pickle.PicklingError) as error:
-        place = graph.name(pickler.last).removeprefix("launch.").removeprefix("plan.")
+        writer.dump((writer.settings(), work))
+    except (TypeError, AttributeError, RuntimeError, ValueError, pickle.PickleError) as error:
+        place = graph.name(writer.last).removeprefix("launch.").removeprefix("plan.")
         raise BadInput(
             f"{place or 'the problem or algorithm'} cannot be sent to a worker process: {error}. "
             'Open or make it on first use, or pass backend="inline"'
         ) from None
-    storages = [torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for s in pickler.attachments]
-    weights = [storage._cdata in pickler.weights for storage in pickler.attachments]
+    storages = [torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for s in writer.attachments]
+    weights = [storage._cdata in writer.weights for storage in writer.attachments]
     with config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
         torch.save((torch.frombuffer(stream.getbuffer(), dtype=torch.uint8), storages, weights), file)
 
@@ -119,9 +125,9 @@ def load(file: Path | IO[bytes]) -> Any:
     # Weights move to torch's own memory, where forked workers share them and `writes.private` is free.
     pairs = zip(tensors, weights, strict=True)
     storages = [(writes.private(tensor) if weight else tensor).untyped_storage() for tensor, weight in pairs]
-    settings, work = copying.unpickled(data.numpy().tobytes(), storages)
+    settings, work = pickler.unpickled(data.numpy().tobytes(), storages)
     for holder, values in settings:
-        copying.set_attributes(holder, values)
+        pickler.set_attributes(holder, values)
     return work
 
 

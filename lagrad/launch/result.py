@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lagrad.algos import BUILTIN
 from lagrad.analysis.bounds import for_run
 from lagrad.launch.checked import Launch
 from lagrad.problems.base import Problem
@@ -16,6 +17,7 @@ from lagrad.runtime.evaluation import Snapshot
 from lagrad.runtime.ledger import Ledger
 from lagrad.runtime.session import Session
 from lagrad.runtime.storage import digest
+from lagrad.workers.compress import TopK
 from lagrad.workers.task import Tensors
 from lagrad.workers.tree import unpack
 
@@ -73,6 +75,15 @@ def summarise(
     for name, count in ledger.spoilt.items():
         warnings.append(
             f"the buffers {name} turned NaN or infinite in {count} tasks, and were left out of those"
+        )
+    if (
+        isinstance(plan.codec, TopK)
+        and ledger.used
+        and not ledger.remembers
+        and type(plan.algorithm) not in BUILTIN
+    ):
+        warnings.append(
+            "top-k compressed nothing: list the updates that `work` returns in the algorithm's `updates`"
         )
     supplied = _supplied(launch, ledger)
     if supplied and (starved := _starved(launch, supplied)):

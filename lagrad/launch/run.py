@@ -13,7 +13,7 @@ from lagrad.errors import BadInput, Diverged, Interrupted, RunFailed
 from lagrad.launch import allreduce, backends, hosting, origins, torchrun
 from lagrad.launch.backends import Backend
 from lagrad.launch.checked import Launch
-from lagrad.launch.finished import compare_replay, is_finished, recorded_result
+from lagrad.launch.finished import beyond_weights, compare_replay, is_finished, recorded_result
 from lagrad.launch.options import Options
 from lagrad.launch.prepare import prepare
 from lagrad.launch.probing import with_probe
@@ -101,7 +101,8 @@ def execute(launch: Launch, began: float, *, origin: Origin | None = None, goes_
         expected = (earlier.settings.probe, f"the run in {earlier.folder}") if earlier else ()
         launch = with_probe(launch, origin.start, *expected)
         if record and not goes_on and is_finished(launch, record):
-            return _handed_out(launch, recorded_result(record, launch.plan.problem), origin, stack)
+            result = recorded_result(record, launch.plan.problem, launch.plan.probe.start.buffers)
+            return _handed_out(launch, result, origin, stack)
         if out is not None:
             journal, origin = origins.open_folder(launch, Path(out), origin)
             stack.enter_context(closing(journal))
@@ -195,7 +196,8 @@ def finish(launch: Launch, session: Session, began: float, replayed: Record | No
     for warning in summary["warnings"]:
         journal.event("warning", warning)
     if journal.folder:
-        journal.conclude(summary, result.weights())
+        weights = result.weights()
+        journal.conclude(summary, weights, beyond_weights(result, weights, output.buffers))
     if session.signal:  # it came too late to stop the loop
         raise session.interruption(session.signal)
     if failure := failure or session.failure:

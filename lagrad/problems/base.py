@@ -1,7 +1,7 @@
 """What a problem is: a stochastic oracle over one flat vector."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -120,8 +120,8 @@ class Problem(Searched):
         """
         return self
 
-    def recipe(self) -> object:
-        """A key that is equal for parts which run the same code on the same model. One of each is probed."""
+    def recipe(self, name: Callable[[object], object]) -> object:
+        """A key that is equal for parts with one model, whose functions have the same `name`."""
         return type(self)
 
     @property

@@ -3,13 +3,14 @@
 import os
 import random
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, TensorDataset, default_collate
 
@@ -122,29 +123,52 @@ def checksum(tensors: Iterable[Tensor]) -> str:
 
 
 def checksum_of_data(data: object) -> str:
-    """A checksum of all the numbers and text that a data set holds in memory.
+    """A checksum of all the numbers and text that a data set holds in memory, or reads from globals.
 
-    Mapped files are left out, and so are paths and single values of attributes, which may differ by host.
+    What may differ by host is left out: mapped files, the folders in paths, and a data set's single values.
     """
-    total, pending, met = 0, [data], set()
+    met: dict[int, Any] = {}
+    pending: list[Any] = [data, *_named_arrays(data)]
+    total = 0
     while pending:
         item = pending.pop()
         if type(item) in reach.ATOMS:
-            is_path = isinstance(item, str) and len(item) < 4096 and os.sep in item and os.path.lexists(item)
-            total = total if is_path else zlib.crc32(ascii(item).encode(), total)
+            is_path = isinstance(item, str) and item.startswith(("/", "./", "../", "~/"))
+            total = zlib.crc32(ascii(os.path.basename(item) if is_path else item).encode(), total)
         elif id(item) not in met:
-            met.add(id(item))
+            met[id(item)] = item  # holding it keeps its id from being used again
             if isinstance(item, Tensor):
                 if writes.is_dense(item) and not mapped.region_of_storage(item.untyped_storage()):
                     total = _crc(item, total)
-            elif isinstance(item, np.ndarray | np.generic):
-                total = _crc_of_array(np.asarray(item), total)
-            elif isinstance(item, list | tuple | dict):
-                pending += item.values() if isinstance(item, dict) else item
-            elif hasattr(type(item), "__getitem__") and hasattr(type(item), "__len__"):
-                parts = reach.attributes_of(item).values()
-                pending += [part for part in parts if type(part) not in reach.ATOMS]
+            elif isinstance(item, np.ndarray | np.generic) and item.dtype.kind not in "OSUT":
+                if not mapped.region_of_array(array := np.asarray(item)):
+                    total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
+            else:
+                pending += _contents(item)
     return f"{total:08x}"
+
+
+def _contents(item: Any) -> Iterable[Any]:
+    if isinstance(item, np.ndarray | np.generic):
+        return np.asarray(item).reshape(-1).tolist()
+    if type(item).__module__.startswith("pandas") and hasattr(item, "to_numpy"):
+        return [column.to_numpy() for _, column in item.items()] if item.ndim == 2 else [item.to_numpy()]
+    if isinstance(item, list | tuple | dict):
+        return item.values() if isinstance(item, dict) else item
+    if reach.is_data_set(type(item)):
+        parts = reach.attributes_of(item).values()
+        return [part for part in parts if isinstance(part, Sized) and not isinstance(part, str | nn.Module)]
+    is_row = reach.is_users_class(type(item)) or isinstance(item, SimpleNamespace)
+    return reach.attributes_of(item).values() if is_row and not callable(item) else ()
+
+
+def _named_arrays(data: object) -> list[Any]:
+    """The globals, and values of closures, from which the methods of a data set may read its rows."""
+    graph = reach.Reach(data)
+    arrays = [*graph.of_type(Tensor | np.ndarray), *(graph.objects[key] for key in graph.data)]
+    holders = {id(holder) for holder in graph.of_type(FunctionType | CellType | ModuleType)}
+    named = (array for array in arrays if holders.intersection(graph.referrers[id(array)]))
+    return [array for array in named if not getattr(array, "requires_grad", False)]
 
 
 def _crc(tensor: Tensor, total: int) -> int:
@@ -152,12 +176,6 @@ def _crc(tensor: Tensor, total: int) -> int:
     for chunk in dense.reshape(-1).split(1 << 18):  # copies, since NumPy would pin the tensor's own memory
         total = zlib.crc32(chunk.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data, total)
     return total
-
-
-def _crc_of_array(array: np.ndarray, total: int) -> int:
-    if array.dtype.hasobject or array.dtype.kind in "SU" or mapped.region_of_array(array):
-        return total
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
 
 
 def _columns(data: Any) -> Any:

@@ -115,7 +115,8 @@ class TrackedBuffers(ModuleBuffers):
                 self._take_as_start(key)
 
     def set(self, changed: Buffers) -> None:
-        """Go to the starting state, but for `changed`."""
+        """Go to the starting state, but for `changed`. A helper may lack some of the target's frozen weights."""
+        changed = {key: flat for key, flat in changed.items() if key in self.groups or key.endswith(COUNTER)}
         for key, start in self._start.items():
             if key not in changed and (key in self._changed or self._is_touched(key)):
                 for member, values in zip(self.groups[key], start, strict=True):
@@ -138,9 +139,6 @@ class TrackedBuffers(ModuleBuffers):
 
     def _take_as_start(self, key: str) -> None:
         self._start[key] = [writes.private(member.home.data) for member in self.groups[key]]
-        for member, values in zip(self.groups[key], self._start[key], strict=True):
-            if values.untyped_storage().nbytes() >= writes.LARGE_BYTES:  # it may be the caller's memory
-                member.home.data = writes.private(values)
 
     def _is_touched(self, key: str) -> bool:
         for _, home, places in self.groups[key]:

@@ -1,5 +1,6 @@
-"""Copy a problem whole, by one pickle, so that closures, hooks and globals point at the copy."""
+"""Copy a problem within this process, for `inline`, for evaluation and for the trained model."""
 
+import abc
 import builtins
 import copyreg
 import enum
@@ -8,140 +9,38 @@ import io
 import pickle
 import sys
 import types
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
 from lagrad.errors import BadInput
 from lagrad.problems import generators, reach, writes
+from lagrad.problems.pickler import (
+    Attached,
+    Pickler,
+    Reduced,
+    is_found_by_name,
+    is_importable,
+    new_module,
+    same,
+    set_attributes,
+    unpickled,
+)
 from lagrad.problems.reach import Reach
 
 T = TypeVar("T")
-Reduced = Any
 
-MODULE_FIELDS = ("__name__", "__file__", "__package__", "__path__")
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CODE = (FunctionType, CellType, ModuleType, type)
 _CLASS_FIELDS = ("__module__", "__qualname__", "__slots__", "__orig_bases__", "__annotations__")
-
-
-class Attached(NamedTuple):
-    """Stands in the pickle for an object that goes beside it."""
-
-    value: Any
-
-
-class Globals:
-    """Stands in the pickle for the module that holds a function's globals."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
-
-
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, for what it loses: hooks, parametrisations, shared closures and the global generators.
-
-    Tensors' storages are not written. They are collected in `attachments`, which `unpickled` takes back.
-    """
-
-    def __init__(self, file: Any, graph: Reach) -> None:
-        super().__init__(file, protocol=5)
-        self.graph = graph
-        self.attachments: list[Any] = []
-        self._places: dict[int, int] = {}
-        self._globals: dict[int, Globals] = {}
-
-    def persistent_id(self, thing: Any) -> int | None:
-        if type(thing) is not Attached:
-            return None
-        key = thing.value._cdata if type(thing.value) is torch.UntypedStorage else id(thing.value)
-        if key not in self._places:
-            self._places[key] = len(self.attachments)
-            self.attachments.append(thing.value)
-        return self._places[key]
-
-    def reducer_override(self, thing: Any) -> Reduced:
-        kind = type(thing)
-        if issubclass(kind, Tensor) and writes.is_dense(thing):
-            return self._tensor(thing)
-        if kind is torch.TypedStorage:
-            return _typed, (self.storage(thing._untyped_storage, None), thing.dtype)
-        if issubclass(kind, torch.jit.ScriptModule):
-            raise BadInput(
-                "a TorchScript module cannot be copied: give lagrad the module from before torch.jit.script "
-                "or torch.jit.trace, and script the trained one"
-            )
-        if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(thing):
-            return copyreg.__newobj__, (kind,), vars(thing)  # type: ignore[attr-defined]
-        if kind is FunctionType and not self.by_name(thing):
-            return self._function(thing)
-        if kind is Globals:
-            return self.module(thing.namespace)
-        if issubclass(kind, ModuleType):
-            values = self.carried(vars(thing), self.graph.named_in(thing))
-            return same, (self.globals(vars(thing)),), values, None, None, set_attributes
-        if kind is CellType:
-            contents = [] if reach.is_empty(thing) else [thing.cell_contents]
-            return _new_cell, (), contents, None, None, _fill_cell
-        if kind is weakref.ref and thing() is not None:
-            return _weak, (thing(),)
-        for place, generator in enumerate(generators.GLOBAL):
-            if (
-                thing is generator
-            ):  # or `from random import gauss` would be bound to a copy, which nothing seeds
-                return generators.global_generator, (place,)
-        return super().reducer_override(thing)
-
-    def globals(self, namespace: dict[str, Any]) -> Globals:
-        return self._globals.setdefault(id(namespace), Globals(namespace))
-
-    def storage(self, storage: torch.UntypedStorage, owner: Tensor | None) -> Any:
-        """What stands in the pickle for the memory of `owner`."""
-        raise NotImplementedError
-
-    def by_name(self, function: FunctionType) -> bool:
-        """Whether the copy looks this function up, and does not get one of its own."""
-        raise NotImplementedError
-
-    def module(self, namespace: dict[str, Any]) -> Reduced:
-        """How the copy gets the module with these globals."""
-        raise NotImplementedError
-
-    def imports(self, function: FunctionType) -> list[ModuleType]:
-        """The modules that must be there before the copy of this function runs."""
-        raise NotImplementedError
-
-    def carried(self, namespace: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-        """Which of these globals the copy gets."""
-        return values if reach.is_users(namespace) or not is_importable(namespace) else {}
-
-    def _tensor(self, tensor: Tensor) -> Reduced:
-        data = tensor.detach().resolve_conj().resolve_neg()
-        storage = self.storage(data.untyped_storage(), tensor)
-        view = data.dtype, data.storage_offset(), tuple(data.shape), data.stride()
-        learns = tensor.requires_grad and tensor.is_leaf  # pruning and weight_norm keep computed tensors
-        hooks = reach.hooks_of(tensor) if learns else ([], [])
-        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
-        return _new_tensor, (type(tensor), storage, *view, learns), state, None, None, _fill_tensor
-
-    def _function(self, function: FunctionType) -> Reduced:
-        if getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
-            return same, (function._torchdynamo_orig_callable,)  # type: ignore[attr-defined]
-        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS} | vars(function)
-        values = self.carried(function.__globals__, reach.globals_of(function))
-        arguments = function.__code__, self.globals(function.__globals__), function.__closure__
-        return _new_function, arguments, (fields, values, self.imports(function)), None, None, _fill_function
 
 
 class _InProcess(Pickler):
     """Copies what a call can change, and whatever leads to that. The copy shares all the rest.
 
-    That is modules, tensors, generators and instances of the user's classes. So a data frame, a tokeniser,
+    That is modules, tensors, arrays, generators and instances of the user's classes. So a tokeniser,
     an open file, or a list that a closure appends to stays the caller's own object.
     """
 
@@ -149,38 +48,48 @@ class _InProcess(Pickler):
         super().__init__(file, graph)
         self._independent = independent
         self._copied = graph.leading_to(_changeable(graph))
-        if independent:
-            self._copied -= set(map(id, graph.of_type(type)))
+        # A class stays the user's own if instances of it are shared, as rows and members of enums are.
+        rows = set().union(*graph.data.values())
+        kept = (
+            kind for kind in graph.of_type(type) if independent or issubclass(kind, enum.Enum) or kind in rows
+        )
+        self._copied -= set(map(id, kept))
         self._shared = graph.reached_from(filter(self._is_shared, graph.objects.values())) - self._copied
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._stand_ins: dict[str, ModuleType] = {}
 
     def persistent_id(self, thing: Any) -> int | None:
-        shared = id(thing) in self._shared or (isinstance(thing, type) and id(thing) not in self._copied)
+        shared = id(thing) in self._shared or (
+            issubclass(type(thing), type) and id(thing) not in self._copied
+        )
         return super().persistent_id(Attached(thing) if shared else thing)
 
     def reducer_override(self, thing: Any) -> Reduced:
-        if isinstance(thing, type):
+        kind = type(thing)
+        if issubclass(kind, type):
             return _class(thing)
-        if isinstance(thing, io.IOBase | types.CodeType) or (
-            isinstance(thing, torch.jit.ScriptModule) and not any(p.requires_grad for p in thing.parameters())
-        ):
+        if issubclass(kind, io.IOBase | types.CodeType | torch.jit.ScriptModule):
             return _shared(thing)
         reduced = super().reducer_override(thing)
         if reduced is not NotImplemented or type(thing) is FunctionType or type(thing) in self.dispatch_table:
             return reduced
         try:
-            return thing.__reduce_ex__(5)
+            make, *rest = reduced = thing.__reduce_ex__(5)
         except Exception:
             if isinstance(thing, nn.Module | Tensor):
                 raise
             return _shared(thing)  # a handle, such as a lock or a connection
+        if make is copyreg.__newobj__ and hasattr(kind, "__del__"):  # type: ignore[attr-defined]
+            return _without_finaliser, *rest
+        return reduced
 
     def storage(self, storage: torch.UntypedStorage, owner: Tensor | None) -> Any:
         if storage._cdata not in self._storages:
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            if storage.nbytes() < writes.LARGE_BYTES or (self._independent and id(owner) in self._weights):
+            if storage.nbytes() < writes.LARGE_BYTES or (self._independent and id(owner) in self._held):
                 whole = whole.clone()
+            elif id(owner) in self._held and not (owner is not None and owner.requires_grad):
+                whole = writes.private(whole)  # trainable ones give way to the flat vector anyway
             self._storages[storage._cdata] = whole.untyped_storage()
         return Attached(self._storages[storage._cdata])
 
@@ -196,11 +105,8 @@ class _InProcess(Pickler):
         return [module for module in reach.imports_of(function).values() if id(module) in self._copied]
 
     @functools.cached_property
-    def _weights(self) -> set[int]:
-        modules = self.graph.of_type(nn.Module)
-        return {
-            id(t) for module in modules for t in (*module._parameters.values(), *module._buffers.values())
-        }
+    def _held(self) -> set[int]:
+        return {id(tensor) for module in self.graph.of_type(nn.Module) for tensor in reach.tensors_of(module)}
 
     def _is_shared(self, item: Any) -> bool:
         """Whether it is shared in its own right, and not only as a part of something that is."""
@@ -210,7 +116,7 @@ class _InProcess(Pickler):
             return not isinstance(item, type) or not self._independent
         if issubclass(type(item), reach.CONTAINERS) or self._independent:
             holders = (self.graph.objects[key] for key in self.graph.referrers[id(item)])
-            is_data = issubclass(type(item), reach.CONTAINERS) and reach.is_data(item)
+            is_data = id(item) in self.graph.data
             return (is_data and not self._independent) or any(issubclass(type(h), _CODE) for h in holders)
         return True
 
@@ -218,7 +124,7 @@ class _InProcess(Pickler):
 def copied(root: T, *, independent: bool = False) -> T:
     """A copy of `root` in this process. Calls to it change neither `root` nor the user's classes.
 
-    Large tensors are shared, so whoever may write to one must first take `writes.private` of it. An
+    Large data is shared, and so are large trainable weights until `FlatModule` replaces them. An
     `independent` copy is for the user to keep: it has weights of its own, and the user's own classes.
     """
     pickler = _InProcess(file := io.BytesIO(), Reach(root), independent)
@@ -230,45 +136,9 @@ def copied(root: T, *, independent: bool = False) -> T:
     return copy
 
 
-def unpickled(data: bytes, attachments: list[Any]) -> Any:
-    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, i: attachments[i]})
-    return unpickler(io.BytesIO(data)).load()
-
-
-def is_importable(namespace: dict[str, Any]) -> bool:
-    """Whether another process gets the module with these globals by importing it."""
-    package = str(namespace.get("__name__")).partition(".")[0]
-    by_value = package == "__main__" or package in cloudpickle.list_registry_pickle_by_value()
-    return reach.is_loaded(namespace) and not by_value
-
-
-def is_found_by_name(definition: FunctionType | type) -> bool:
-    """Whether importing its module and looking up its name gives this very function or class."""
-    found = sys.modules.get(definition.__module__)
-    if found is None or not is_importable(vars(found)):
-        return False
-    for name in definition.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is definition  # type: ignore[comparison-overlap]
-
-
-def same(thing: T) -> T:
-    return thing
-
-
-def set_attributes(holder: object, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        setattr(holder, name, value)
-
-
-def new_module(namespace: dict[str, Any]) -> ModuleType:
-    module = ModuleType(str(namespace.get("__name__")))
-    vars(module).update({name: namespace[name] for name in MODULE_FIELDS if name in namespace})
-    return module
-
-
 def _changeable(graph: Reach) -> Iterator[object]:
     yield from generators.within(graph)
+    yield from writes.small_arrays(graph)
     yield from graph.of_type(Tensor | nn.Module | reach.Searched)
     for item in graph.objects.values():
         if not issubclass(type(item), (type, enum.Enum, *reach.CONTAINERS)) and reach.is_users_class(
@@ -304,7 +174,19 @@ def _class(kind: type) -> Reduced:
 
 
 def _new_class(metaclass: type, name: str, bases: tuple[type, ...], fields: dict[str, Any]) -> type:
-    return types.new_class(name, bases, {"metaclass": metaclass}, lambda namespace: namespace.update(fields))
+    """Neither the user's metaclass nor `__init_subclass__` runs, since they may enter it in a registry."""
+    maker: Any = abc.ABCMeta if issubclass(metaclass, abc.ABCMeta) else type
+    quiet = type("Quiet", (), {"__slots__": (), "__init_subclass__": lambda kind: None})
+    bases = quiet, *(base for base in bases if base is not object)
+    made: type = maker.__new__(metaclass, name, bases, dict(fields))
+    return made
+
+
+def _without_finaliser(kind: type, *arguments: Any) -> Any:
+    """An instance that does not close or delete, as it dies, what it shares with the caller's own."""
+    fields = {"__slots__": (), "__module__": kind.__module__, "__del__": lambda self: None}
+    subclass: Any = _new_class(type(kind), kind.__name__, (kind,), fields)
+    return subclass.__new__(subclass, *arguments)
 
 
 def _stand_in(namespace: dict[str, Any], stand_ins: dict[str, ModuleType]) -> ModuleType:
@@ -325,50 +207,3 @@ def _stand_in(namespace: dict[str, Any], stand_ins: dict[str, ModuleType]) -> Mo
     if reach.is_loaded(namespace):
         stand_ins[module.__name__] = module
     return module
-
-
-def _new_function(code: types.CodeType, home: ModuleType, cells: Any) -> FunctionType:
-    return FunctionType(code, vars(home), closure=cells)
-
-
-def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any], Any]) -> None:
-    set_attributes(function, state[0])
-    function.__globals__.update(state[1])
-
-
-def _new_cell() -> CellType:
-    return CellType()
-
-
-def _fill_cell(cell: CellType, contents: list[Any]) -> None:
-    if contents:
-        cell.cell_contents = contents[0]
-
-
-def _new_tensor(
-    kind: type[Tensor],
-    storage: torch.UntypedStorage,
-    dtype: torch.dtype,
-    offset: int,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    learns: bool,
-) -> Tensor:
-    data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
-    return data.requires_grad_(learns) if kind is Tensor else Tensor._make_subclass(kind, data, learns)
-
-
-def _fill_tensor(tensor: Tensor, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
-    vars(tensor).update(state[0])
-    for hook in state[1]:
-        tensor.register_hook(hook)
-    for hook in state[2]:
-        tensor.register_post_accumulate_grad_hook(hook)
-
-
-def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def _weak(thing: T) -> Callable[[], T | None]:
-    return weakref.ref(thing)

@@ -17,7 +17,7 @@ from lagrad.problems.reach import Opaque
 Gradients = Sequence[Tensor | None]
 """One for each trainable parameter: None for those that the loss did not use."""
 
-_BINDING = "_lagrad_flat"
+BINDING = "_lagrad_flat"
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -68,13 +68,18 @@ def unflatten(model: nn.Module, x: Tensor, buffers: Buffers) -> nn.Module:
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Switch modes and back by `train()` itself, which models override to clear caches or merge adapters."""
     modes = [(module, module.training) for module in model.modules()]
+    flags = [(p, p.requires_grad) for p in model.parameters()]
     model.train(training)
+    for p, learns in flags:  # the flat vector's layout rests on them
+        p.requires_grad_(learns)
     try:
         yield
     finally:
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
+        for p, learns in flags:
+            p.requires_grad_(learns)
 
 
 def check_loss(loss: object) -> Tensor:
@@ -104,17 +109,21 @@ class FlatModule(Opaque):
         self._recurrent = [m for m in module.modules() if isinstance(m, nn.RNNBase)]
         self._point: Tensor | None = None
         self._views: list[Tensor] = []
-        if not module.training:  # as `from_pretrained` leaves it
+        if not module.training or any(type(m).train is not nn.Module.train for m in module.modules()):
+            # A root in evaluation mode is as `from_pretrained` left it. A submodule was put there on purpose.
+            resting = [m for m in module.modules() if module.training and not m.training]
             self._bind(flatten(module).to(device))
             module.train()
+            for submodule in resting:
+                submodule.eval()
             self.buffers.start_from(self.buffers.changed())
 
     @classmethod
     def of(cls, module: nn.Module, device: torch.device) -> "FlatModule":
         """The one for this module, which all the shards and helpers that use it share."""
-        flat: FlatModule | None = vars(module).get(_BINDING)
+        flat: FlatModule | None = vars(module).get(BINDING)
         if flat is None or flat.module is not module:
-            flat = vars(module)[_BINDING] = cls(module, device)
+            flat = vars(module)[BINDING] = cls(module, device)
         return flat
 
     def gradients(self, x: Tensor, loss_of: Callable[[nn.Module], Tensor]) -> tuple[float, Gradients]:
@@ -165,12 +174,22 @@ class FlatModule(Opaque):
             torch._foreach_add_(*zip(*pairs, strict=True), alpha=alpha)
 
     @contextmanager
-    def evaluating(self, x: Tensor) -> Iterator[nn.Module]:
-        """The module in evaluation mode, at a copy of `x`."""
+    def evaluating(self, x: Tensor) -> Iterator[Callable[[], None]]:
+        """Put the module in evaluation mode, at a copy of `x`.
+
+        It gives a function to call after each loss. An adversarial one, for example, trains the buffers.
+        """
+
+        def stay() -> None:
+            if self.module.training:
+                self.buffers.set(buffers)
+                self.module.eval()
+
         self._bind(x.clone())
+        buffers = self.buffers.changed()
         try:
             with in_mode(self.module, training=False):
-                yield self.module
+                yield stay
         finally:
             self._clear()
             self._point, self._views = None, []

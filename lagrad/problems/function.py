@@ -10,7 +10,6 @@ from torch import Tensor
 from lagrad.errors import BadInput
 from lagrad.problems.base import Constants, Parameter, Problem, check_constants
 from lagrad.problems.flat import check_loss
-from lagrad.problems.reach import code_of
 from lagrad.problems.sample import Sample
 
 
@@ -58,8 +57,8 @@ class Function(Problem):
     def layout(self) -> list[Parameter]:
         return [Parameter("x", 0, tuple(self.x0.shape), self.x0.stride())]
 
-    def recipe(self) -> object:
-        return code_of(self._loss), code_of(self._grad)
+    def recipe(self, name: Callable[[object], object]) -> object:
+        return name(self._loss), name(self._grad)
 
     def gradient(self, x: Tensor, sample: Sample, out: Tensor) -> float | None:
         gradient, loss = self._gradient(x, sample)

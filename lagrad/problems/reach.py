@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import gc
 import inspect
 import logging
 import os
@@ -12,7 +13,8 @@ import sys
 import sysconfig
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -24,8 +26,8 @@ from torch import Tensor, nn
 Generator = np.random.Generator | np.random.RandomState | torch.Generator | random.Random
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-LONGEST_CONTAINER = 1000
-"""A longer container is data, and is not searched, unless it holds generators, modules or problems."""
+LONGEST_CONTAINER, LONGEST_IN_DATA_SET = 1000, 32
+"""A longer container holds rows of data and is not searched, unless a look at it shows otherwise."""
 STAND_INS = "__lagrad_modules__"
 """The global through which a copied function finds the copies of the modules that it imports."""
 
@@ -34,7 +36,8 @@ _INSTALLED = (
     os.path.join(sysconfig.get_path("stdlib"), ""),
     os.path.join(Path(__file__).parents[1], ""),
 )
-_LEAVES = (np.ndarray, np.generic, enum.Enum, logging.Logger, CodeType, *weakref.ProxyTypes)
+_LEAVES = (np.ndarray, np.generic, enum.Enum, logging.Logger, CodeType)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 Edges = Iterable[tuple[object, Any]]
 
@@ -45,6 +48,9 @@ class Opaque:
 
 class Searched:
     """A base class for objects that are searched even inside a long container."""
+
+
+_NOT_ROWS = (Generator, nn.Module, nn.Parameter, Searched, FunctionType)
 
 
 class Names(NamedTuple):
@@ -68,6 +74,8 @@ class Reach:
         self.referrers: defaultdict[int, list[int]] = defaultdict(list)
         self._parts: defaultdict[int, list[int]] = defaultdict(list)
         self.attributes: dict[str, None] = {}
+        self.data: dict[int, set[type]] = {}
+        """The containers that are not searched, each with the classes of its rows."""
         self._first: dict[int, tuple[int, object]] = {}
         pending, known = deque([root]), None
         while pending:
@@ -117,6 +125,10 @@ class Reach:
 
     def _edges(self, item: Any) -> Edges:
         kind = type(item)
+        if kind in weakref.ProxyTypes:
+            return [("", referent_of(item))]
+        if kind in _VIEWS:
+            return [("", table) for table in gc.get_referents(item)]
         if issubclass(kind, (*_LEAVES, Opaque, Generator)):
             return ()
         if issubclass(kind, ModuleType):
@@ -138,10 +150,39 @@ class Reach:
             return [("", getattr(item, name, None)) for name in ("__self__", "__func__")]
         if issubclass(kind, Tensor):
             return [*vars(item).items(), *(("hook", hook) for hooks in hooks_of(item) for hook in hooks)]
+        if issubclass(kind, torch.jit.ScriptModule):
+            return list(item.named_parameters())
         if kind in CONTAINERS:
-            return _items(item)
-        items = _items(item) if issubclass(kind, CONTAINERS) else ()
+            return self._items(item)
+        items = self._items(item) if issubclass(kind, CONTAINERS) else ()
         return [("", kind), *attributes_of(item).items(), *items]
+
+    def _items(self, container: Any) -> Edges:
+        if len(container) > LONGEST_IN_DATA_SET and self._holds_rows(container):
+            return ()
+        if isinstance(container, dict):
+            keys = [("key", key) for key in dict.keys(container) if type(key) not in ATOMS]
+            return [*((key if type(key) in ATOMS else "value", v) for key, v in dict.items(container)), *keys]
+        if isinstance(
+            container, set | frozenset
+        ):  # its order follows addresses, which differ between processes
+            return [("", item) for item in sorted(container, key=lambda item: type(item).__name__)]
+        base = next(kind for kind in CONTAINERS if isinstance(container, kind))
+        return list(enumerate(base.__iter__(container)))
+
+    def _holds_rows(self, container: Any) -> bool:
+        holder = self.objects.get(self._first.get(id(container), (0,))[0])
+        in_data_set = isinstance(holder, Searched) or is_data_set(type(holder))
+        if isinstance(holder, nn.Module) or (len(container) <= LONGEST_CONTAINER and not in_data_set):
+            return False
+        rows = [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else container
+        kinds = set(map(type, rows))
+        first = [row for row in islice(rows, 2) if isinstance(row, tuple | list)]
+        inner = {type(cell) for row in first for cell in row[:LONGEST_IN_DATA_SET]}
+        if any(issubclass(kind, _NOT_ROWS) or is_data_set(kind) for kind in kinds | inner):
+            return False
+        self.data[id(container)] = kinds
+        return True
 
     def _function_edges(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -186,11 +227,23 @@ def is_empty(cell: CellType) -> bool:
     return cell == CellType()
 
 
-def is_data(container: Any) -> bool:
-    if len(container) <= LONGEST_CONTAINER:
-        return False
-    kinds = set(map(type, dict.values(container) if isinstance(container, dict) else container))
-    return not any(issubclass(kind, Generator | nn.Module | Searched) for kind in kinds)
+def is_data_set(kind: type) -> bool:
+    indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    return indexed and not issubclass(kind, (*CONTAINERS, *ATOMS, Tensor, np.ndarray, nn.Module, Mapping))
+
+
+def referent_of(proxy: Any) -> Any:
+    """The object behind a weak proxy, or None if it is gone."""
+    try:
+        return proxy.__repr__.__self__
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def tensors_of(module: nn.Module) -> list[Any]:
+    """The tensors that a module holds itself: parameters, buffers and plain attributes."""
+    held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    return [tensor for tensor in held if issubclass(type(tensor), Tensor)]
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
@@ -258,15 +311,3 @@ def _closure(objects: Iterable[object], edges: dict[int, list[int]]) -> set[int]
         found |= new
         pending += new
     return found
-
-
-def _items(container: Any) -> Edges:
-    if is_data(container):
-        return ()
-    if isinstance(container, dict):
-        return list(dict.items(container))
-    if isinstance(container, set | frozenset):  # its order follows addresses, which differ between processes
-        return [("", item) for item in sorted(container, key=lambda item: type(item).__name__)]
-    return list(
-        enumerate(next(kind for kind in CONTAINERS if isinstance(container, kind)).__iter__(container))
-    )

@@ -51,9 +51,9 @@ class Forward:
             error.add_note(f"lagrad called f(output, target); {_HINT}")
             raise
 
-    def accuracy(self, ignored: Collection[int]) -> Tensor | None:
+    def accuracy(self, labelled: Tensor | None) -> Tensor | None:
         """The share of right answers, if the output is a row of class scores for each whole-number target."""
-        if (labelled := self.labelled(ignored)) is None:
+        if labelled is None:
             return None
         output, target = self.output, self.target
         if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:

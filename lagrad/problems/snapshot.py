@@ -1,6 +1,7 @@
 """Record the Python state of the user's objects, to tell what a call has changed and to put it back."""
 
 import operator
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from lagrad.problems import generators, reach, writes
 from lagrad.problems.reach import Reach
+from lagrad.problems.writes import small_arrays
 
 _MISSING = object()
 
@@ -25,25 +27,22 @@ class Snapshot:
         self._saved = [
             (item, found) for item in self.graph.objects.values() if (found := self._read(item)) is not None
         ]
-        held = {
-            id(t)
-            for m in self.graph.of_type(nn.Module)
-            for t in (*m._parameters.values(), *m._buffers.values())
-        }
-        loose = (t for t in self.graph.of_type(Tensor) if id(t) not in held and not t.is_inference())
-        self._versions = [(tensor, tensor._version) for tensor in loose]
+        modules = self.graph.of_type(nn.Module)
+        held = {id(t) for m in modules for t in (*m._parameters.values(), *m._buffers.values())}
+        loose = [t for t in self.graph.of_type(Tensor) if id(t) not in held and not t.is_inference()]
+        self._marks = [(item, _mark(item)) for item in (*loose, *small_arrays(self.graph))]
 
     @property
     def size(self) -> int:
-        return sum(len(contents) + 1 for _, contents in self._saved)
+        """The work of `changes`, in values compared."""
+        arrays = sum(item.nbytes for item, _ in self._marks if isinstance(item, np.ndarray))
+        return sum(len(contents) + 1 for _, contents in self._saved) + arrays // 256
 
     def changes(self) -> Iterator[str]:
-        """The names of the places that hold another object by now, and of loose tensors that were written."""
+        """The names of the places that hold another object by now, and of arrays that were written."""
         for item, _, keys in self._changed():
             yield from (f"{self.graph.name(item)}.{key}".strip(".") for key in keys)
-        yield from (
-            self.graph.name(tensor) for tensor, version in self._versions if tensor._version != version
-        )
+        yield from (self.graph.name(item) for item, mark in self._marks if _mark(item) != mark)
 
     def restore(self) -> None:
         for item, contents, keys in list(self._changed()):
@@ -57,17 +56,17 @@ class Snapshot:
 
     def _changed(self) -> Iterator[tuple[Any, dict[Any, Any], list[Any]]]:
         for item, before in self._saved:
-            now = self._read(item, known=True) or {}
+            now = self._read(item) or {}
             if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
                 keys = [
                     key for key in before | now if before.get(key, _MISSING) is not now.get(key, _MISSING)
                 ]
                 yield item, before, keys
 
-    def _read(self, item: Any, known: bool = False) -> dict[Any, Any] | None:
+    def _read(self, item: Any) -> dict[Any, Any] | None:
         kind = type(item)
         if issubclass(kind, dict | list | deque | set):
-            if not known and reach.is_data(item):
+            if id(item) in self.graph.data:
                 return None
             return dict(dict.items(item) if isinstance(item, dict) else enumerate(item))
         if kind is CellType:
@@ -102,18 +101,14 @@ def preserved(root: object) -> Iterator[Snapshot]:
     snapshot = Snapshot(root)
     graph = snapshot.graph
     states = [(generator, generators.get_state(generator)) for generator in generators.within(graph)]
-    arrays = [
-        (a, a.copy())
-        for a in graph.of_type(np.ndarray)
-        if a.nbytes < writes.LARGE_BYTES and a.flags.writeable
-    ]
-    buffers = {id(buffer) for module in graph.of_type(nn.Module) for buffer in module._buffers.values()}
+    arrays = [(array, array.copy()) for array in small_arrays(graph)]
+    held = {id(tensor) for module in graph.of_type(nn.Module) for tensor in reach.tensors_of(module)}
     tensors = []
     for tensor in (t for t in graph.of_type(Tensor) if t.is_leaf and writes.is_dense(t)):
         data, backup = tensor.data, None
         if tensor.requires_grad or tensor.nbytes < writes.LARGE_BYTES:
             backup = data.clone()
-        elif isinstance(tensor, nn.Parameter) or id(tensor) in buffers:
+        elif isinstance(tensor, nn.Parameter) or id(tensor) in held:
             tensor.data = writes.private(data)
         tensors.append((tensor, data, backup, tensor.grad, tensor.requires_grad))
         tensor.grad = None
@@ -131,6 +126,10 @@ def preserved(root: object) -> Iterator[Snapshot]:
                     data.copy_(backup)
                 tensor.grad = None
                 tensor.data, tensor.grad, tensor.requires_grad = data, grad, learns
+
+
+def _mark(item: Tensor | np.ndarray) -> int:
+    return item._version if isinstance(item, Tensor) else zlib.crc32(item.tobytes())
 
 
 def _put(item: Any, key: Any, value: Any) -> None:

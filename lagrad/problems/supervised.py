@@ -19,7 +19,6 @@ from lagrad.problems.batches import Batches, Collate, as_dataset, checksum, chec
 from lagrad.problems.buffers import Buffers, TrackedBuffers
 from lagrad.problems.metrics import SetMeans, check_names
 from lagrad.problems.outsiders import Outsiders
-from lagrad.problems.reach import code_of
 from lagrad.problems.sample import Sample
 from lagrad.problems.scores import Forward, Score, takes_model
 from lagrad.problems.snapshot import preserved
@@ -63,6 +62,11 @@ class Supervised(Problem):
         if not isinstance(self.model, nn.Module):
             raise BadInput(f"model must be a torch.nn.Module, not a {type(self.model).__name__}")
         flat.trainable(self.model)
+        if any(isinstance(m, torch.jit.ScriptModule) and m.state_dict() for m in self.model.modules()):
+            raise BadInput(
+                "a TorchScript module cannot be copied: give lagrad the module from before torch.jit.script "
+                "or torch.jit.trace, and script the trained one"
+            )
         check_count("batch_size", self.batch_size, most=MAX_BATCH)
         self.batch_size = without_numpy(self.batch_size)
         check_choice("order", self.order, ("epochs", "independent"))
@@ -104,11 +108,11 @@ class Supervised(Problem):
     def unused(self) -> frozenset[int]:
         return self._flat.unused if self._flat else frozenset()
 
-    def recipe(self) -> object:
+    def recipe(self, name: Callable[[object], object]) -> object:
         data = self.train
         while isinstance(data, Subset):
             data = data.dataset
-        return id(self.model), type(data), *map(code_of, (self.loss, self.transform, self.collate_fn))
+        return id(self.model), type(data), *map(name, (self.loss, self.transform, self.collate_fn))
 
     def placed(self, device: torch.device, plain: bool = False) -> Self:
         placed = copy.copy(self)
@@ -189,7 +193,7 @@ class Supervised(Problem):
 
     @cached_property
     def _outsiders(self) -> Outsiders:
-        return Outsiders(self, self.model)
+        return Outsiders(self, self._flat.parameters if self._flat else [])
 
     @cached_property
     def _means(self) -> dict[str, SetMeans]:
@@ -227,14 +231,14 @@ class Supervised(Problem):
         if self._flat is None:
             return self._replica._measure(x, train_rows, test_rows)
         found: dict[str, Any] = {}
-        with self._flat.evaluating(x.to(self._device)):
+        with self._flat.evaluating(x.to(self._device)) as stay:
             if self.train is not None:
-                found |= self._means["train"].over(partial(self._forwards, self._batches, train_rows, True))
+                forwards = partial(self._forwards, self._batches, train_rows, True)
+                found |= self._means["train"].over(forwards, stay)
             if self.test is not None:
                 test = Batches(self.test, self.collate_fn)
-                found |= self._means["test"].over(
-                    partial(self._forwards, test, test_rows or test.size, False)
-                )
+                forwards = partial(self._forwards, test, test_rows or test.size, False)
+                found |= self._means["test"].over(forwards, stay)
         return found
 
     def _forwards(self, batches: Batches, rows: int, transformed: bool) -> Iterator[tuple[Forward, int]]:

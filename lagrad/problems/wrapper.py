@@ -1,6 +1,7 @@
 """A problem around another."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -64,8 +65,8 @@ class Wrapper(Problem):
         placed.target = self.target.placed(device, plain)
         return placed
 
-    def recipe(self) -> object:
-        return type(self), self.target.recipe()
+    def recipe(self, name: Callable[[object], object]) -> object:
+        return type(self), self.target.recipe(name)
 
     @property
     def module(self) -> nn.Module | None:

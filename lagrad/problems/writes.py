@@ -5,11 +5,22 @@ Unlike a tensor's version counter, this also sees writes through `.data`, NumPy 
 
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lagrad.problems.reach import Reach
+
 LARGE_BYTES = 1 << 20
 """Smaller tensors are simply copied. Larger ones are data or frozen weights, which are worth sharing."""
+
+
+def small_arrays(graph: Reach) -> list[np.ndarray]:
+    """The NumPy arrays that a call may keep state in."""
+    arrays = graph.of_type(np.ndarray)
+    return [
+        a for a in arrays if a.nbytes < LARGE_BYTES and a.flags.writeable and not isinstance(a, np.memmap)
+    ]
 
 
 def private(tensor: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Journal:
         """Its file, if one was written."""
         return None
 
-    def conclude(self, summary: dict[str, Any], weights: Tensors) -> None:
+    def conclude(self, summary: dict[str, Any], weights: Tensors, rest: Packed | None) -> None:
         pass
 
     def withdraw(self) -> None:
@@ -111,7 +111,7 @@ class Folder(Journal):
     def check_vacant(folder: Path) -> None:
         if (folder / records.SETTINGS).exists():
             raise BadInput(f"{folder} holds another run: choose another folder, or resume that run")
-        ours = (*_LOGS, records.SUMMARY, records.MODEL, records.INITIAL)
+        ours = (*_LOGS, records.SUMMARY, records.MODEL, records.OUTPUT, records.INITIAL)
         taken = [folder / name for name in ours] + list((folder / records.CHECKPOINTS).glob("*.safetensors"))
         # A launch that was killed before it wrote its settings leaves empty logs and its starting point.
         for path in taken:
@@ -191,13 +191,17 @@ class Folder(Journal):
         paths = (folder / records.CHECKPOINTS).glob("[0-9]*-step-*.safetensors")
         return sorted(paths, key=_serial, reverse=True)
 
-    def conclude(self, summary: dict[str, Any], weights: Tensors) -> None:
+    def conclude(self, summary: dict[str, Any], weights: Tensors, rest: Packed | None) -> None:
         self._commit()
         self.flush()
         if not self.failure:
             with self._writing():
                 model = self.folder / records.MODEL
                 storage.write_whole(model, lambda path: save_file(weights, path, {"format": "pt"}))
+                if rest:
+                    storage.save(self.folder / records.OUTPUT, rest)
+                else:
+                    (self.folder / records.OUTPUT).unlink(missing_ok=True)
                 self._write(records.SUMMARY, summary)
 
     def withdraw(self) -> None:

@@ -58,6 +58,7 @@ class Ledger(msgspec.Struct):
     supplied: dict[int, int] = {}  # each machine's part of `used`
     depths: dict[int, int] = {}  # of each machine's latest node
     paths: dict[int, float] = {}
+    granted_at_write: int = 0  # tasks, when what a call wrote to the weights was last taken in
     spoilt: dict[str, int] = {}  # tasks that left out each group of buffers, as it was not finite
     unused: list[int] | None = None  # parameters that none of the results held for the next update used
 

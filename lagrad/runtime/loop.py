@@ -143,9 +143,11 @@ class Coordinator:
         if step.mean.tasks:
             self.handouts.forget()
             buffers = take_buffers(step.mean.tensors)
-            if WRITTEN in buffers:
-                # All tasks that are out may write the same. Above 1 / (e tau) each, they would overshoot.
-                move(self.state, buffers.pop(WRITTEN), 1 / (3 * self.plan.setting.scheduler.lag - 2))
+            written = buffers.pop(WRITTEN, None)
+            # A task that was out during another's write has not seen it, and would only make it again.
+            if written is not None and step.grants[0].job.task >= self.ledger.granted_at_write:
+                move(self.state, written)
+                self.ledger.granted_at_write = self.ledger.tasks
             self.state._unused = self.ledger.unused_in(step.grants)
             outcome = conduct.tell(self.plan.algorithm, self.state, step.result(updates), first=not updates)
             if buffers and outcome != "dropped":

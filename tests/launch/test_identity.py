@@ -2,8 +2,10 @@
 
 import os
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy
+import pandas
 import pytest
 import torch
 from torch import nn
@@ -72,6 +74,72 @@ def test_a_resume_of_another_problem_is_refused_unless_it_is_meant(common, chang
     assert run(changed, 6, out=tmp_path, resume=True, accept_changes=True).summary["steps"] == 6
     assert "changes_accepted" in [event["event"] for event in Record(tmp_path).events()]
     assert lagrad.resume(tmp_path, changed, steps=8).summary["steps"] == 8
+
+
+@dataclass
+class Row:
+    label: int
+
+
+class Wrapping:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        return torch.zeros(6), 0
+
+
+def reading_a_closure(labels):
+    kept = torch.tensor(labels)
+    return type("Closed", (Wrapping,), {"label": lambda self, row: kept[row]})(None)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda labels: Wrapping(pandas.DataFrame({"label": labels, "text": "a"})),
+        lambda labels: Wrapping(numpy.array(labels).astype(str)),
+        lambda labels: Wrapping(list(map(Row, labels))),
+        reading_a_closure,
+    ],
+)
+def test_one_changed_label_shows_however_it_is_held(held):
+    def facts(changed):
+        return replace(make(), train=held([int(row == changed) for row in range(200)])).identity()
+
+    assert facts(3) == facts(3) != facts(4)
+
+
+def test_another_loss_on_one_shard_is_refused(tmp_path):
+    def sharded(smoothing):
+        shards = problems.split(make(), 6)
+        shards[4] = replace(shards[4], loss=nn.CrossEntropyLoss(label_smoothing=smoothing))
+        return problems.Sharded(shards)
+
+    run(sharded(0.0), 3, out=tmp_path)
+    with pytest.raises(BadInput, match="another model, loss or data"):
+        run(sharded(0.2), 6, out=tmp_path, resume=True)
+
+
+def test_a_finished_run_is_returned_with_what_its_state_dict_lacks(tmp_path):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += self.training
+            self.total += self.training
+            return super().forward(x)
+
+        def state_dict(self):
+            return {"bias": self.bias.detach().clone()}
+
+    model = Counting(6, 2)
+    model.calls = 0
+    model.register_buffer("total", torch.zeros(1), persistent=False)
+    first, again = (run(replace(make(), model=model), 3, out=tmp_path, resume=True) for _ in range(2))
+    assert (again.model.calls, again.model.total.item()) == (3, 3)
+    assert torch.equal(again.x, first.x)
 
 
 def test_accepting_changes_does_not_accept_another_shape(tmp_path):

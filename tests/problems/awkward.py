@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 from functools import partial
 
 import numpy as np
@@ -185,6 +186,20 @@ class Stashing(Block):
         return self.last
 
 
+class FrozenInTraining(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.eval().requires_grad_(False)
+        return self
+
+    def branch(self, h):
+        return self.norm(self.inner(h))
+
+
 class Dropped(Block):
     def branch(self, h):
         return F.dropout(self.inner(h), 0.3, self.training) * (1 + self.training * np.random.rand())
@@ -226,6 +241,18 @@ def on_collected_layers(model):
     return lambda output, target: F.cross_entropy(output, target) + collected.pop().square().mean()
 
 
+def by_a_table_of_decays(model):
+    decays = {p: 1e-3 * place for place, p in enumerate(model.parameters())}
+    return lambda output, target: (
+        F.cross_entropy(output, target) + sum(d * p.sum() for p, d in decays.items())
+    )
+
+
+def through_a_weak_reference(model):
+    first = weakref.proxy(model[0])
+    return lambda output, target: F.cross_entropy(output, target) + first.weight.square().sum() / 9
+
+
 class Proximal(nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -244,6 +271,8 @@ class Noisy:
 
 
 LOSSES = {
+    "table": by_a_table_of_decays,
+    "weak": through_a_weak_reference,
     "plain": lambda model: nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0])),
     **{
         make.__name__: make

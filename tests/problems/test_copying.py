@@ -1,5 +1,6 @@
 """A problem is copied whole, for this process and for workers, and the caller's objects stay as they were."""
 
+import gc
 import importlib
 import sys
 import threading
@@ -103,12 +104,39 @@ def test_a_generator_of_an_imported_module_follows_the_seed_and_stays_the_caller
 
 
 SCRIPT = """
-import torch, torch.nn.functional as F, lagrad
+import enum, functools, numpy, torch, torch.nn.functional as F, lagrad
 from torch import nn
 
-class Net(nn.Linear):
+class Config:
+    def __init__(self):
+        self._values = {"bound": 1.5}
+
+    def __getattr__(self, name):
+        return self._values[name]
+
+class Kind(enum.Enum):
+    SCALED = 1
+
+    def apply(self, x):
+        return x * SCALE
+
+@functools.lru_cache
+def ramp(size):
+    return torch.arange(float(size)) + numpy.ones(2).mean()
+
+class Registered(nn.Linear):
+    def __init_subclass__(cls):
+        KINDS.append(cls)
+
+KINDS, CONFIG = [], Config()
+
+class Net(Registered):
+    @functools.cached_property
+    def shift(self):
+        return ramp(2) / SCALE
+
     def forward(self, x):
-        return super(Net, self).forward(x * SCALE)
+        return super(Net, self).forward(Kind.SCALED.apply(x).clamp(-1.0, CONFIG.bound) + self.shift)
 
 def loss(output, target):
     return F.mse_loss(output, target) + model.weight.abs().sum()
@@ -120,7 +148,7 @@ results = [lagrad.run(*pieces, steps=1, backend=backend) for backend in ("inline
 loss(model(x), x[:, :1]).backward()
 for result in results:
     torch.testing.assert_close(result.model.weight, model.weight - 0.1 * model.weight.grad)
-    assert type(result.model) is Net and Net.forward is forward
+    assert type(result.model) is Net and Net.forward is forward and KINDS == [Net]
 """
 
 
@@ -128,6 +156,40 @@ def test_a_script_whose_classes_and_functions_use_its_globals(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = shell(sys.executable, tmp_path / "train.py")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_module_with_over_a_thousand_parameters_of_its_own():
+    model = linear()
+    model.many = nn.ParameterList(torch.ones(()) for _ in range(1001))
+    listed = list(model.parameters())
+
+    def loss(output, target):
+        return F.cross_entropy(output, target) + listed[-1].square()
+
+    assert_as_a_plain_loop(problems.Supervised(model, loss, DATA, 8), backend="inline")
+
+
+def test_a_large_tensor_that_forward_fills_stays_out_of_the_callers_model():
+    def keep(model, inputs, output):
+        model.bank[: len(output)] = output.detach()
+
+    model = linear()
+    model.bank = torch.zeros(200_000, 2)
+    model.register_forward_hook(keep)
+    trained(problems.Supervised(model, F.cross_entropy, DATA, 8), backend="inline")
+    assert not model.bank.any()
+
+
+def test_a_copy_that_dies_does_not_delete_the_callers_file(tmp_path):
+    class Temporary(Lazy):
+        def __del__(self):
+            self.path.unlink(missing_ok=True)
+
+    DATA[0].numpy().tofile(tmp_path / "rows")
+    problem = problems.Supervised(linear(), F.cross_entropy, Temporary(tmp_path / "rows"), 8)
+    trained(problem, backend="inline")
+    gc.collect()
+    assert (tmp_path / "rows").exists()
 
 
 def test_the_trained_model_is_the_users_to_keep():

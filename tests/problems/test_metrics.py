@@ -29,6 +29,13 @@ def run(problem, **options):
     ("loss", "labels"),
     [
         (nn.CrossEntropyLoss(WEIGHTS), Y),
+        (lambda output, target: F.cross_entropy(output, target, WEIGHTS).exp(), Y),
+        (
+            lambda output, target: (
+                F.cross_entropy(output, target) if (target >= 0).any() else 0 * output.sum()
+            ),
+            MASKED,
+        ),
         (nn.CrossEntropyLoss(label_smoothing=0.1), MASKED),
         (nn.CrossEntropyLoss(WEIGHTS, ignore_index=1), Y),
         (
@@ -59,6 +66,20 @@ def test_ignored_labels_count_in_no_metric():
     found, kept = problem.evaluate(problem.initial()), MASKED >= 0
     expected = (linear()(X).argmax(1) == Y)[kept].float().mean().item()
     assert found["accuracy"] == pytest.approx(expected) == found["right"]
+
+
+def test_a_metric_with_class_weights_is_that_of_the_whole_set():
+    weighted = nn.CrossEntropyLoss(WEIGHTS)
+    problem = problems.Supervised(linear(), F.cross_entropy, (X, Y), 6, metrics={"weighted": weighted})
+    assert problem.evaluate(problem.initial())["weighted"] == pytest.approx(weighted(linear()(X), Y).item())
+
+
+def test_metrics_are_taken_in_evaluation_mode_whatever_mode_the_loss_leaves():
+    def adversarial(model, batch):
+        return F.cross_entropy(model.train()(batch[0]), batch[1])
+
+    metrics = {"training": lambda model, batch: float(model.training)}
+    assert run(problems.Supervised(linear(), adversarial, (X, Y), metrics=metrics)).summary["training"] == 0
 
 
 def test_a_loss_that_takes_a_gradient_is_evaluated():

@@ -162,7 +162,7 @@ def test_what_a_module_writes_to_its_weights_stays_as_in_a_plain_loop(name, back
 def test_stale_tasks_that_each_clamp_a_weight_do_not_overshoot(schedule):
     problem = built("clipped")
     result = lagrad.run(problem, algos.DelayedSGD(lr=1e-9), schedule, steps=200, backend="inline")
-    torch.testing.assert_close(result.model.weight, problem.model.weight.clamp(-0.1, 0.1), atol=0.03, rtol=0)
+    torch.testing.assert_close(result.model.weight, problem.model.weight.clamp(-0.1, 0.1), atol=1e-6, rtol=0)
 
 
 def test_a_call_on_the_users_own_problem_leaves_its_point_alone():

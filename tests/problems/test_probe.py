@@ -113,10 +113,6 @@ def iterator_of_batches():
     return problems.Function([1.0], grad=lambda x, rng: x * next(batches))
 
 
-def scripted():
-    return supervised(torch.jit.script(nn.Linear(3, 2)))
-
-
 def observers_without_a_size():
     model = nn.Sequential(torch.ao.quantization.QuantStub(), nn.Linear(3, 2))
     model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
@@ -137,7 +133,6 @@ REFUSED = {
     iterator_of_batches: "another result when it is repeated",
     (lambda: problems.Function([1.0], grad=lambda x, rng: x + np.random.default_rng().normal())): "unseeded",
     (lambda: supervised(test=(DATA[0].double(), DATA[1]))): "cannot be evaluated.*dtype",
-    scripted: "TorchScript",
     observers_without_a_size: "changed its size",
 }
 
@@ -158,6 +153,35 @@ def test_quantisation_aware_training_runs_once_its_observers_have_their_size():
     problem = observers_without_a_size()
     problem.model(DATA[0])
     assert run(problem).summary["digest"] == run(problem, backend="process").summary["digest"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_model_is_refused():
+    with pytest.raises(BadInput, match="the module from before"):
+        supervised(torch.jit.script(nn.Linear(3, 2)))
+
+
+def test_a_layer_that_forward_unfreezes_ends_the_run_by_name():
+    def forward(self, h):
+        self.steps += self.training
+        self.late.requires_grad_(self.steps > 5)
+        return self.late(h)
+
+    model = with_forward(forward, steps=0)
+    model.late = nn.Linear(2, 2).requires_grad_(False)
+    with pytest.raises(BadInput, match=r"model\.late\.weight gets a gradient"):
+        run(supervised(model), schedule="path")
+
+
+def test_state_in_an_array_is_seen_and_stays_out_of_the_callers_model():
+    def forward(self, h):
+        self.seen[0] += self.training
+        return h * (1 if self.seen[0] < 20 else 2)
+
+    problem = supervised(with_forward(forward, seen=np.zeros(1)))
+    with pytest.raises(BadInput, match=r"Calls change .*seen"):
+        run(problem, steps=50)
+    assert problem.model.seen == 0
 
 
 def test_state_that_matters_only_later_ends_the_run_by_name():

@@ -133,3 +133,15 @@ def test_top_k_takes_the_largest_entries_of_any_vector(size, fraction, kind):
     taken, count = lagrad.compress.TopK(fraction).largest(vector, Pool()), math.ceil(fraction * size)
     assert len(taken.unique()) == count
     assert torch.equal(vector[taken].abs().sort().values, vector.abs().sort().values[-count:])
+
+
+def test_top_k_says_so_if_an_algorithm_names_no_update():
+    class Own(lagrad.algos.Algorithm):
+        def work(self, oracle, task):
+            return lagrad.algos.Result(slope=oracle.grad(task.x))
+
+        def tell(self, state, result):
+            state.x.sub_(result.slope)
+
+    result = lagrad.run("echo", Own(), "path", steps=2, backend="inline", compress="top-k")
+    assert "top-k compressed nothing" in result.summary["warnings"][0]

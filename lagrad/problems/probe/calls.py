@@ -37,13 +37,13 @@ class Probe:
 
     def read(self, replica: Replica, turn: int = 0) -> Readings:
         """Call each probed part. Turn 0 is the probe's own call, and turn 1 another that comes between."""
-        parts = {_label(address): self._read(replica, address, turn) for address in self.addresses}
+        parts = {label(address): self._read(replica, address, turn) for address in self.addresses}
         return Readings(describe(replica.device), parts)
 
     def difference(self, replica: Replica, ours: Readings, theirs: Readings) -> str | None:
         """How `theirs` differ from `ours`, which are those of `replica`, by more than rounding."""
         for address in self.addresses:
-            reading, other = ours.parts[_label(address)], theirs.parts.get(_label(address))
+            reading, other = ours.parts[label(address)], theirs.parts.get(label(address))
             if other and comparable(reading, ours.device, theirs.device):
                 noise = partial(map, partial(self._read, replica, address, 0), (1, 2, 3))
                 if difference := reading.difference(other, TOLERANCE, noise):
@@ -84,9 +84,10 @@ def hidden_state(symptom: str, changes: list[str]) -> BadInput:
     cause = f"change {', '.join(changes[:6])}" if changes else "keep state, or draw unseeded numbers"
     return BadInput(
         f"{symptom}. Calls {cause}, and each worker would have its own. Keep what changes in a buffer of "
-        "the model (register_buffer), and draw from the global generators or from one made before the run"
+        "the model (register_buffer) that has a value before the run, and draw from the global generators "
+        "or from one that is made before the run"
     )
 
 
-def _label(address: Address) -> str:
+def label(address: Address) -> str:
     return f"{address[1]}{address[0]}"

@@ -11,12 +11,22 @@ from lagrad.errors import BadInput, cause_of
 from lagrad.problems import generators, writes
 from lagrad.problems.base import Problem
 from lagrad.problems.buffers import Buffers, counters_of
-from lagrad.problems.probe.calls import TOLERANCE, Probe, Readings, comparable, hidden_state, repeat_tolerance
+from lagrad.problems.flat import BINDING
+from lagrad.problems.probe.calls import (
+    TOLERANCE,
+    Probe,
+    Readings,
+    comparable,
+    hidden_state,
+    label,
+    repeat_tolerance,
+)
 from lagrad.problems.probe.reading import Reading
 from lagrad.problems.probe.replica import Address, Replica, Start
-from lagrad.problems.reach import Reach
+from lagrad.problems.reach import Reach, code_of
 from lagrad.problems.snapshot import Snapshot, preserved, restored
 
+MOST_PARTS = 16
 UNLIKE_TOLERANCE = 0.02
 """Between the losses on a CPU and on a GPU, one of which may compute in half precision."""
 
@@ -32,18 +42,14 @@ def probed(
     evaluates: bool = True,
     expected: Readings | None = None,
 ) -> tuple[Probe, str | None]:
-    """Probe one part of each recipe among `addresses`, at the run's first point `x` and its `buffers`.
+    """Probe the parts at `addresses`, at the run's first point `x` and its `buffers`.
 
     Returns the findings, and in words how they differ from the `expected` ones, if they do.
     Raises `BadInput` if a copy of the problem would not train as the problem itself does.
     """
     if not problem.runs_user_code:
         return Probe(Start(None, buffers), seed), None
-    by_recipe: dict[object, Address] = {}
-    for address in addresses:
-        if (part := problem.part(*address)).runs_user_code:
-            by_recipe.setdefault(part.recipe(), address)
-    probe = Probe(Start(x, buffers), seed, tuple(by_recipe.values()))
+    probe = Probe(Start(x, buffers), seed, _chosen(problem, addresses, expected))
     trial = _tried(problem, device, probe, evaluates)
     trial = trial or _tried(problem, device, replace(probe, explores=False), evaluates)
     if trial is None:  # the run's first task makes the same call, and shows the user's own error
@@ -54,10 +60,23 @@ def probed(
         raise BadInput(f"the problem fails under plain PyTorch: {cause_of(plain)}") from plain
     with restored(problem):
         if difference := probe.difference(trial.replica, trial.first, plain):
-            raise _unlike_its_copy(problem, difference)
+            symptom = f"a copy of the problem would train something other than your model ({difference})"
+            raise _unlike_its_copy(problem, symptom, trial.changes)
         readings = Readings(trial.first.device, trial.first.parts, trial.evaluation)
         probe = replace(probe, readings=readings, evaluation_seconds=trial.evaluation_seconds)
         return probe, trial.difference(expected) if expected else None
+
+
+def _chosen(problem: Problem, addresses: Iterable[Address], expected: Readings | None) -> tuple[Address, ...]:
+    """One part for each model and set of functions or, if those are many, for each piece of code."""
+    parts = {address: problem.part(*address) for address in addresses}
+    parts = {address: part for address, part in parts.items() if part.runs_user_code}
+    for name in (id, code_of):
+        firsts = {part.recipe(name): address for address, part in reversed(parts.items())}
+        if len(firsts) <= MOST_PARTS:
+            break
+    chosen = set(firsts.values())
+    return tuple(a for a in parts if a in chosen or (expected and label(a) in expected.parts))
 
 
 class _Trial:
@@ -67,15 +86,16 @@ class _Trial:
         self.replica = replica = Replica(problem, device, probe.start)
         self.probe = probe
         self.evaluation_seconds = 0.0
+        snapshot = Snapshot(replica.problem)
         self.evaluation = self._rehearse() if evaluates else None
         for address in probe.addresses:
             replica.part(*address)
         module = replica.problem.module
-        snapshot, before = Snapshot(replica.problem), _numbers(module)
+        before = _numbers(problem.module)
         self.first, once = probe.read(replica), _numbers(module)
         probe.read(replica, turn=1)
         self._again, again = probe.read(replica), _numbers(module)
-        self._changes = list(snapshot.changes())
+        self.changes = [name for name in snapshot.changes() if not name.endswith(BINDING)]
         self._evaluation_again = self._rehearse() if evaluates and module is not None else None
         # A number that the same call leaves at another value is a counter. It travels as a buffer does.
         lasting = before.keys() & once.keys() & again.keys()
@@ -87,11 +107,11 @@ class _Trial:
         for first, again in zip(self.first.parts.values(), self._again.parts.values(), strict=True):
             if difference := first.difference(again, tolerance):
                 symptom = f"the same call gives another result when it is repeated ({difference})"
-                raise hidden_state(symptom, self._changes)
+                raise hidden_state(symptom, self.changes)
         before, after = self.evaluation, self._evaluation_again
         if before and after and (difference := before.difference(after, max(tolerance, TOLERANCE))):
             symptom = f"training calls change what evaluation gives at one point ({difference})"
-            raise hidden_state(symptom, self._changes)
+            raise hidden_state(symptom, self.changes)
 
     def difference(self, expected: Readings) -> str | None:
         """Gradients decide where they can be compared, and otherwise the loss in evaluation mode."""
@@ -99,6 +119,10 @@ class _Trial:
             comparable(part, self.first.device, expected.device) for part in self.first.parts.values()
         ]
         difference = self.probe.difference(self.replica, self.first, expected)
+        if added := sorted(self.first.parts.keys() - expected.parts.keys()):
+            return (
+                difference or f"machine {added[0][1:]} has a model or functions of its own, which it had not"
+            )
         ours, theirs = self.evaluation, expected.evaluation
         if difference or (compared and all(compared)) or not ours or not theirs:
             return difference
@@ -121,13 +145,11 @@ class _Trial:
 def _tried(problem: Problem, device: torch.device, probe: Probe, evaluates: bool) -> _Trial | None:
     """A trial that knows the problem's counters and lazy generators. None if the user's own code fails."""
     try:
-        with restored(problem):
-            trial = _Trial(problem, device, probe, evaluates)
+        trial = _apart(problem, device, probe, evaluates)
         if not trial.counters and not trial.made_generators:
             return trial
         start = Start(probe.start.x, probe.start.buffers | trial.counters, trial.made_generators)
-        with restored(problem):
-            return _Trial(problem, device, replace(probe, start=start), evaluates)
+        return _apart(problem, device, replace(probe, start=start), evaluates)
     except BadInput:
         raise
     except Exception as error:
@@ -136,6 +158,18 @@ def _tried(problem: Problem, device: torch.device, probe: Probe, evaluates: bool
         raise BadInput(
             f"a copy of the problem fails where the problem does not: {cause_of(error)}"
         ) from error
+
+
+def _apart(problem: Problem, device: torch.device, probe: Probe, evaluates: bool) -> _Trial:
+    """A trial, in which no gradient may land on the user's own tensors."""
+    with preserved(problem) as snapshot:
+        trial = _Trial(problem, device, probe, evaluates)
+        for tensor in snapshot.graph.of_type(Tensor):
+            if tensor.is_leaf and tensor.grad is not None:
+                raise _unlike_its_copy(
+                    problem, f"a copy sends gradients to {snapshot.graph.name(tensor)}", []
+                )
+    return trial
 
 
 def _read_plainly(
@@ -157,7 +191,7 @@ def _numbers(module: nn.Module | None) -> Buffers:
     return {} if module is None else counters_of(module)
 
 
-def _unlike_its_copy(problem: Problem, difference: str) -> BadInput:
+def _unlike_its_copy(problem: Problem, symptom: str, changes: list[str]) -> BadInput:
     graph = Reach(problem)
     tensors = [t for t in graph.of_type(Tensor) if writes.is_dense(t) and t.numel()]
     weights = {t.untyped_storage()._cdata: t for t in tensors if t.is_leaf and t.requires_grad}
@@ -165,10 +199,11 @@ def _unlike_its_copy(problem: Problem, difference: str) -> BadInput:
         if (weight := weights.get(tensor.untyped_storage()._cdata, tensor)) is not tensor:
             return BadInput(
                 f"{graph.name(tensor)} shares its memory with {graph.name(weight)}, and would not follow it "
-                f"in training ({difference}): hold the parameter itself, as in head.weight = embedding.weight"
+                f"in training: hold the parameter itself, as in head.weight = embedding.weight"
             )
+    if changes:
+        return hidden_state(symptom, changes)
     return BadInput(
-        f"a copy of the problem would train something other than your model ({difference}). It depends on an "
-        "object that cannot be copied with it, such as a hook on an autograd node or a model that an "
-        "installed package holds: make that inside `forward`, or keep it as an attribute of the model"
+        f"{symptom}. It depends on an object that cannot be copied with it, such as a hook on an autograd "
+        "node or a model that an installed package holds: make that in `forward`, or keep it in the model"
     )
