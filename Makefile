@@ -7,7 +7,7 @@ demo: .venv/run-ready
 	$(BIN)/lagrad demo
 
 test: .venv/test-ready
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 4
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

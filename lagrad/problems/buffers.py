@@ -115,7 +115,7 @@ class TrackedBuffers(ModuleBuffers):
                 self._take_as_start(key)
 
     def set(self, changed: Buffers) -> None:
-        """Go to the starting state, but for `changed`. A helper may lack some of the target's frozen weights."""
+        """Go to the starting state, but for `changed`. A helper may lack the target's frozen weights."""
         changed = {key: flat for key, flat in changed.items() if key in self.groups or key.endswith(COUNTER)}
         for key, start in self._start.items():
             if key not in changed and (key in self._changed or self._is_touched(key)):
