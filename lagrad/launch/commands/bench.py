@@ -32,7 +32,7 @@ def bench(
     device: _Own = None,
     backend: _Own = None,
 ) -> int:
-    """Time lagrad beside PyTorch's own tools, or on your own problem. All rows take 15 to 20 minutes.
+    """Time lagrad beside PyTorch's own tools, or on your own problem. All rows take about 15 minutes.
 
     Args:
         rows: Rows, or the groups async, layer, rounds, start, accuracy, links, costs, algorithms, simulator
