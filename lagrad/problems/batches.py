@@ -150,7 +150,7 @@ def checksum_of_data(data: object) -> str:
 
 def _contents(item: Any) -> Iterable[Any]:
     if isinstance(item, np.ndarray | np.generic):
-        return np.asarray(item).reshape(-1).tolist()
+        return list(np.asarray(item).reshape(-1).tolist())
     if type(item).__module__.startswith("pandas") and hasattr(item, "to_numpy"):
         return [column.to_numpy() for _, column in item.items()] if item.ndim == 2 else [item.to_numpy()]
     if isinstance(item, list | tuple | dict):
